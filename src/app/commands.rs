@@ -1,0 +1,162 @@
+//! From a command and a document to an operation.
+
+use super::options::{Command, invalid};
+use super::report::Report;
+use super::session::{DefaultId, STEP_TIMEOUT, Session};
+use super::{documents, queries};
+use crate::engine::Ending;
+use crate::etcd::{self, Database};
+use crate::failure::Result;
+use crate::s3::{Bucket, Encryption, Endpoint};
+use crate::spec::{Body, Document, EtcdAction, EtcdRequest, Protection};
+use crate::velero::{self, Application, Capture, Recover, SetChoice, Sets};
+
+pub async fn run(session: &Session) -> Report {
+    let (ending, listing) = match dispatch(session).await {
+        Ok(answer) => answer,
+        Err(failure) => (failure.before_any_change().into(), Vec::new()),
+    };
+    let operation = session.options.operation.map(Command::name).unwrap_or_default();
+    Report::new(operation, session.request_id.take(), ending, session.progress.notes()).with_table(listing)
+}
+
+/// The ending, and for a query the rows of its table.
+pub type Answer = (Ending, Vec<Vec<String>>);
+
+async fn dispatch(session: &Session) -> Result<Answer> {
+    use Command::{EtcdRollback, List, Recover, Release, Status, Validate, Verify};
+    let options = &session.options;
+    let command = options.operation.ok_or_else(|| invalid("operation", "is missing"))?;
+    // Ignored, either would send a run somewhere else than the user meant.
+    if options.into_namespace.is_some() && !matches!(command, Recover | Status | Validate) {
+        return Err(invalid("into_namespace", "is only for recover"));
+    }
+    if options.repository.is_some() && !matches!(command, List | Verify | Validate) {
+        return Err(invalid("repository", "is only for list and verify"));
+    }
+
+    let document = match (command, documents::load(session).await?) {
+        (Validate, Some(documents)) => return Ok(queries::validate(&documents)),
+        (_, documents) => documents.map(|documents| documents::choose(command, documents)).transpose()?,
+    };
+    let ending = match (command, document) {
+        (List, document) => return queries::list(session, document.as_ref()).await,
+        (Status, document) => return queries::status(session, document.as_ref()).await,
+        (Verify, document) => {
+            let sets = sets(session, document.as_ref()).await?;
+            session
+                .run_unrecorded(&velero::Verify {
+                    sets,
+                    choice: set_choice(session),
+                    progress: session.progress.clone(),
+                })
+                .await
+        }
+        (EtcdRollback | Release, document) => after_restore(session, command, document.as_ref()).await?,
+        (_, Some(document)) => match &document.body {
+            Body::Protection(protection) => protect(session, command, &document, protection).await?,
+            Body::Etcd(request) => snapshot_or_restore(session, &document, request).await?,
+        },
+        (_, None) => return Err(no_document()),
+    };
+    Ok((ending, Vec::new()))
+}
+
+pub fn no_document() -> crate::failure::Failure {
+    invalid("spec", "is missing").hint("Name the document with --spec or --spec-configmap.")
+}
+
+pub async fn application(session: &Session, document: &Document) -> Result<Application> {
+    Ok(Application { namespace: session.namespace(document.namespace.as_ref()).await?, name: document.name.clone() })
+}
+
+pub async fn database(session: &Session, document: &Document, request: &EtcdRequest) -> Result<Database> {
+    let namespace = session.namespace(document.namespace.as_ref()).await?;
+    Ok(Database { cluster: session.cluster().await?.clone(), namespace, settings: request.settings.clone() })
+}
+
+/// The bucket that `--repository` names, if it is set.
+pub fn named_bucket(session: &Session) -> Result<Option<Bucket>> {
+    let open =
+        |address: &crate::s3::Address| Bucket::open(address.clone(), Endpoint::from_env()?, Encryption::default());
+    session.options.repository.as_ref().map(open).transpose()
+}
+
+/// The document's sets, or with only a bucket, all that are in it.
+pub async fn sets(session: &Session, document: Option<&Document>) -> Result<Sets> {
+    match (named_bucket(session)?, document) {
+        (Some(bucket), Some(document)) => Ok(Sets::new(bucket, &application(session, document).await?)),
+        (Some(bucket), None) => Ok(Sets::of_all(bucket, session.options.namespace.as_deref())),
+        (None, Some(document)) => {
+            let (velero, application) = (session.velero().await?, application(session, document).await?);
+            session.patiently("finding the storage location", async || velero.sets(&application).await).await
+        }
+        (None, None) => Err(no_document()),
+    }
+}
+
+fn set_choice(session: &Session) -> SetChoice {
+    session.options.set.as_deref().map(SetChoice::from).unwrap_or_default()
+}
+
+async fn protect(session: &Session, command: Command, document: &Document, protection: &Protection) -> Result<Ending> {
+    let (velero, application) = (session.velero().await?, application(session, document).await?);
+    let home = velero.namespace.clone();
+    if command == Command::Capture {
+        let id = session.settle_request_id(DefaultId::Job).await?;
+        if !matches!(SetChoice::from(id.as_str()), SetChoice::Id(_)) {
+            return Err(
+                invalid("request_id", format!("--set would not take '{id}' for an id")).hint("Put a word before it.")
+            );
+        }
+        let capture = Capture::new(velero, application, protection.clone(), id);
+        session.run(&capture, capture.request(), &home, STEP_TIMEOUT).await
+    } else {
+        let id = session.settle_request_id(DefaultId::NotInAPod).await?;
+        let (into, order) = (session.options.into_namespace.clone(), protection.recover_order.clone());
+        let recover = Recover::new(velero, application, into, order, set_choice(session), id);
+        session.run(&recover, recover.request(), &home, STEP_TIMEOUT).await
+    }
+}
+
+async fn snapshot_or_restore(session: &Session, document: &Document, request: &EtcdRequest) -> Result<Ending> {
+    let database = database(session, document, request).await?;
+    let (home, timeout, options) = (database.namespace.clone(), request.settings.timeout, &session.options);
+    match &request.action {
+        EtcdAction::Snapshot(asked) => {
+            let snapshot = etcd::Snapshot::new(database, asked.keep, session.settle_request_id(DefaultId::Job).await?);
+            session.run(&snapshot, snapshot.request(), &home, timeout).await
+        }
+        EtcdAction::Restore(_) if options.set.is_some() => Err(invalid("set", "is for sets, not snapshots")
+            .hint("Use spec.restore.snapshot or spec.restore.recoveryTimestamp.")),
+        EtcdAction::Restore(asked) => {
+            let id = session.settle_request_id(DefaultId::Document(&document.name)).await?;
+            let restore = etcd::Restore::new(database, asked.clone(), options.image.clone(), options.dry_run, id);
+            session.run(&restore, restore.request(), &home, timeout).await
+        }
+    }
+}
+
+/// The database and the id of a restore, by its document or else by its record.
+pub async fn restore_of(session: &Session, document: Option<&Document>) -> Result<(Database, String)> {
+    if let Some(document @ Document { body: Body::Etcd(request), .. }) = document {
+        let id = session.settle_request_id(DefaultId::Document(&document.name)).await?;
+        return Ok((database(session, document, request).await?, id));
+    }
+    let id = session.options.request_id.clone().ok_or_else(no_document)?;
+    let (cluster, namespace) = (session.cluster().await?, session.namespace(None).await?);
+    let find = async || Database::of_restore(cluster.clone(), namespace.clone(), &id).await;
+    Ok((session.patiently("finding the restore", find).await?, id))
+}
+
+async fn after_restore(session: &Session, command: Command, document: Option<&Document>) -> Result<Ending> {
+    let (database, id) = restore_of(session, document).await?;
+    let (home, timeout) = (database.namespace.clone(), database.settings.timeout);
+    if command == Command::Release {
+        let release = etcd::Release::new(database, id);
+        session.run(&release, release.request(), &home, timeout).await
+    } else {
+        let rollback = etcd::Rollback::new(database, session.options.image.clone(), id);
+        session.run(&rollback, rollback.request(), &home, timeout).await
+    }
+}

@@ -1,0 +1,292 @@
+//! Starting a helper pod, following it and removing it.
+
+use futures::{AsyncBufReadExt, StreamExt};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::{Affinity, Pod, Secret};
+use kube::api::{AttachParams, LogParams};
+use kube::{Api, ResourceExt};
+use serde_json::{Value, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+use super::{Action, COMMAND, Probe, TASK_FILE, TASK_FOLDER, Task, VOLUME};
+use crate::engine::{Meter, Request};
+use crate::etcd::Database;
+use crate::etcd::datadir::{Findings, Remains};
+use crate::etcd::workload::Workload;
+use crate::failure::{Failure, Reason, Result, chain};
+use crate::k8s::{self, Seen};
+
+/// Where the Dockerfile puts the binary. A probe is not given the image's entrypoint.
+const BINARY: &str = "/usr/local/bin/stepback";
+const CONTAINER: &str = "helper";
+const STREAM_BUFFER: usize = 1 << 20;
+
+/// A helper's pod and the Secret with its task, which share a name.
+pub struct Helper<'a> {
+    pub database: &'a Database,
+    pub owner: &'a Request,
+    pub name: String,
+}
+
+pub struct Setup<'a> {
+    pub image: String,
+    pub workload: &'a Workload,
+    pub claim: &'a str,
+    pub sub_path: Option<String>,
+    pub placement: Placement,
+}
+
+/// The first pod of a new volume decides its node or zone, and so where its member can run.
+pub enum Placement {
+    Anywhere,
+    /// Where the member runs now, which is known to suit all its rules.
+    Node(String),
+    /// Away from the members and from the other helpers, as far as the members must be from each other.
+    Apart,
+}
+
+/// Whether the pod template says which user etcd runs as. If not, its image does, which we cannot see.
+pub fn knows_user(workload: &Workload) -> bool {
+    let of_container = workload.container.security_context.as_ref().and_then(|context| context.run_as_user);
+    of_container.or(workload.pod.security_context.as_ref().and_then(|context| context.run_as_user)).is_some()
+}
+
+impl Helper<'_> {
+    fn pods(&self) -> Api<Pod> {
+        self.database.api()
+    }
+
+    /// Adopts a helper that an earlier run has started.
+    pub async fn start(&self, setup: &Setup<'_>, task: &Task) -> Result<()> {
+        if self.pods().get_metadata_opt(&self.name).await?.is_none() {
+            // A task that is left over may hold a link that has expired.
+            self.remove().await?;
+        }
+        let data = [(TASK_FILE.to_owned(), ByteString(json!(task).to_string().into()))].into();
+        let secret =
+            Secret { metadata: k8s::own_metadata(&self.name, self.owner), data: Some(data), ..Secret::default() };
+        k8s::create_own(&self.database.api(), &secret).await?;
+
+        let mut pod = self.pod(setup, task);
+        // An etcd with no user of its own may be root, on a volume that only root can write to. Admission may say no.
+        let may_be_root = !knows_user(setup.workload) && !pod["spec"].to_string().contains(r#""runAsNonRoot":true"#);
+        let as_given = k8s::from_json::<Pod>("the helper pod", &pod)?;
+        if may_be_root {
+            pod["spec"]["containers"][0]["securityContext"]["runAsUser"] = 0.into();
+            match k8s::create_own(&self.pods(), &k8s::from_json("the helper pod", &pod)?).await {
+                Err(failure) if failure.reason == Reason::ApiRejected => {}
+                created => return created.map(drop),
+            }
+        }
+        k8s::create_own(&self.pods(), &as_given).await.map(drop)
+    }
+
+    /// It runs as etcd does and where etcd may, but has none of its labels, so that no Service takes it for a member.
+    fn pod(&self, setup: &Setup, task: &Task) -> Value {
+        let (etcd, container) = (&setup.workload.pod, &setup.workload.container);
+        let mut metadata = k8s::own_metadata(&self.name, self.owner);
+        let no_mesh = [("sidecar.istio.io/inject", "false"), ("linkerd.io/inject", "disabled")];
+        metadata.annotations.get_or_insert_default().extend(no_mesh.map(|(key, value)| (key.into(), value.into())));
+        let mut security = container.security_context.clone().unwrap_or_default();
+        security.read_only_root_filesystem = Some(true);
+        let cpu_limit = container.resources.as_ref().and_then(|resources| resources.limits.as_ref()?.get("cpu"));
+        let mut resources = json!({"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}});
+        if let Some(limit) = cpu_limit {
+            resources["limits"]["cpu"] = json!(limit);
+        }
+        let own_pull_secrets =
+            self.database.cluster.own_pod.iter().flat_map(|own| own.pull_secrets(&self.database.namespace));
+        let (stays, receives) = (matches!(task.action, Action::Stay), matches!(task.action, Action::Receive(_)));
+        json!({
+            "metadata": metadata,
+            "spec": {
+                "restartPolicy": "Never",
+                "terminationGracePeriodSeconds": 1,
+                "automountServiceAccountToken": false,
+                "enableServiceLinks": false,
+                "serviceAccountName": etcd.service_account_name,
+                "securityContext": etcd.security_context,
+                "imagePullSecrets": etcd.image_pull_secrets.iter().flatten().cloned().chain(own_pull_secrets).collect::<Vec<_>>(),
+                "nodeSelector": etcd.node_selector,
+                "tolerations": etcd.tolerations,
+                "priorityClassName": etcd.priority_class_name,
+                "runtimeClassName": etcd.runtime_class_name,
+                "schedulerName": etcd.scheduler_name,
+                "hostAliases": etcd.host_aliases,
+                "affinity": affinity(etcd.affinity.clone().unwrap_or_default(), &setup.placement, &k8s::request_mark(self.owner)),
+                "containers": [{
+                    "name": CONTAINER,
+                    "image": setup.image,
+                    "args": [COMMAND],
+                    "env": [{"name": "AWS_EC2_METADATA_DISABLED", "value": "true"}],
+                    "stdin": receives,
+                    "stdinOnce": receives,
+                    "securityContext": security,
+                    "resources": resources,
+                    "terminationMessagePolicy": "FallbackToLogsOnError",
+                    "volumeMounts": [
+                        {"name": "task", "mountPath": TASK_FOLDER, "readOnly": true},
+                        {"name": "data", "mountPath": VOLUME, "subPath": setup.sub_path, "readOnly": stays},
+                    ],
+                }],
+                "volumes": [
+                    {"name": "task", "secret": {"secretName": self.name}},
+                    {"name": "data", "persistentVolumeClaim": {"claimName": setup.claim, "readOnly": stays}},
+                ],
+            },
+        })
+    }
+
+    /// Waits until it runs, or has run. `needs` says what may be keeping it.
+    pub async fn await_start(&self, needs: &str) -> Result<()> {
+        self.until(|pod| {
+            let state = k8s::pod_state(pod);
+            match pod.status.as_ref().and_then(|status| status.phase.as_deref()) {
+                Some("Running" | "Succeeded" | "Failed") => Ok(Seen::Ready(())),
+                _ if state.starts_with("InvalidImageName") || state.starts_with("ErrImageNeverPull") => {
+                    Err(Reason::StagingFailed
+                        .failed(format!("the helper pod cannot start: {state}"))
+                        .hint("Correct --image."))
+                }
+                _ => Ok(Seen::Waiting(format!("the helper pod {}, which needs {needs} ({state})", self.name))),
+            }
+        })
+        .await
+    }
+
+    /// A helper that has failed is removed, so that the next attempt starts a new one.
+    pub async fn findings(&self) -> Result<Findings> {
+        let ended = self.until(|pod| {
+            Ok(match pod.status.as_ref().and_then(|status| status.phase.as_deref()) {
+                Some("Succeeded" | "Failed") => Seen::Ready(result_of(pod)),
+                _ => Seen::Waiting(format!("the helper pod {} to finish", self.name)),
+            })
+        });
+        let result = tokio::select! {
+            ended = ended => ended?,
+            never = self.relay_progress() => match never {},
+        };
+        if result.is_err() {
+            self.remove().await?;
+        }
+        result
+    }
+
+    async fn until<T>(&self, mut judge: impl FnMut(&Pod) -> Result<Seen<T>>) -> Result<T> {
+        let deleted = || Reason::StagingFailed.temporary(format!("the helper pod {} was deleted", self.name));
+        k8s::until(self.database.progress(), &self.pods(), &self.name, |pod| judge(pod.ok_or_else(deleted)?)).await
+    }
+
+    async fn relay_progress(&self) -> std::convert::Infallible {
+        let params = LogParams { follow: true, tail_lines: Some(1), ..LogParams::default() };
+        if let Ok(log) = self.pods().log_stream(&self.name, &params).await {
+            let mut lines = log.lines();
+            while let Some(Ok(line)) = lines.next().await {
+                self.database.progress().doing(format_args!("{}: {line}", self.name));
+            }
+        }
+        std::future::pending().await
+    }
+
+    pub async fn remove(&self) -> Result<()> {
+        k8s::delete_own(&self.database.api::<Secret>(), &self.name, self.owner).await?;
+        match k8s::delete_own(&self.pods(), &self.name, self.owner).await? {
+            Some(uid) => k8s::gone(self.database.progress(), &self.pods(), "the helper pod", &self.name, &uid).await,
+            None => Ok(()),
+        }
+    }
+
+    pub async fn remains(&self) -> Result<Option<Remains>> {
+        let (mut output, mut errors) = (String::new(), String::new());
+        let mut probe =
+            self.pods().exec(&self.name, [BINARY, COMMAND, Probe::Remains.word()], &AttachParams::default()).await?;
+        let (mut stdout, mut stderr) = probe.stdout().zip(probe.stderr()).ok_or_else(|| self.broken(None))?;
+        tokio::try_join!(stdout.read_to_string(&mut output), stderr.read_to_string(&mut errors))
+            .map_err(|error| self.broken(Some(&error)))?;
+        serde_json::from_str(&output).map_err(|_| match errors.trim() {
+            "" => self.broken(None),
+            errors => {
+                Reason::StagingFailed.failed(format!("the helper pod {} cannot read the old data: {errors}", self.name))
+            }
+        })
+    }
+
+    /// Streams this helper's database into another's stdin, by way of the API server, which every pod can be reached by.
+    pub async fn export_to(&self, receiver: &Helper<'_>, size: u64, meter: &Meter) -> Result<()> {
+        let output = AttachParams::default().stderr(false).max_stdout_buf_size(STREAM_BUFFER);
+        let input = AttachParams::default().stdin(true).stderr(false).max_stdin_buf_size(STREAM_BUFFER);
+        let mut to = self.pods().attach(&receiver.name, &input).await?;
+        let mut from = self.pods().exec(&self.name, [BINARY, COMMAND, Probe::Export.word()], &output).await?;
+        let (mut stdout, mut stdin) = from.stdout().zip(to.stdin()).ok_or_else(|| self.broken(None))?;
+        let mut answer = to.stdout().ok_or_else(|| self.broken(None))?;
+        let relay = async {
+            let (mut buffer, mut left) = (vec![0; STREAM_BUFFER], size);
+            while left > 0 {
+                let chunk = &mut buffer[..left.min(STREAM_BUFFER as u64) as usize];
+                stdout.read_exact(chunk).await?;
+                stdin.write_all(chunk).await?;
+                meter.add(chunk.len());
+                left -= chunk.len() as u64;
+            }
+            std::future::pending::<std::io::Result<()>>().await
+        };
+        // The receiver's output ends when it does. To hang up sooner could cut off its last bytes.
+        let mut sink = tokio::io::sink();
+        tokio::select! {
+            biased;
+            _ = tokio::io::copy(&mut answer, &mut sink) => Ok(()),
+            Err(error) = relay => Err(self.broken(Some(&error))),
+        }
+    }
+
+    fn broken(&self, error: Option<&std::io::Error>) -> Failure {
+        let cause = error.map_or("it gave no output".into(), |error| chain(error));
+        Reason::StagingFailed.temporary(format!("the stream from the helper pod {} broke off: {cause}", self.name))
+    }
+}
+
+fn result_of(pod: &Pod) -> Result<Findings> {
+    let mut containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
+    let ended = containers.find_map(|container| container.state.clone()?.terminated).unwrap_or_default();
+    let message = ended.message.unwrap_or_default();
+    serde_json::from_str(&message).unwrap_or_else(|_| {
+        let how = format!(
+            "the helper pod {} ended with {} ({}): {}",
+            pod.name_any(),
+            ended.exit_code,
+            k8s::pod_state(pod),
+            message.trim()
+        );
+        // Signals and evictions, and an exit with no word, say nothing of the snapshot.
+        Err(match ended.exit_code {
+            1 | 2 | 101 | 126..=128 => {
+                Reason::StagingFailed.failed(how).hint("Check that --image is this release of stepback.")
+            }
+            _ => Reason::StagingFailed.temporary(how),
+        })
+    })
+}
+
+fn affinity(members: Affinity, placement: &Placement, mark: &str) -> Value {
+    let mut affinity = json!({"nodeAffinity": members.node_affinity});
+    match placement {
+        Placement::Anywhere => {}
+        // `nodeName` would bypass the scheduler, and the claim would never be bound.
+        Placement::Node(node) => {
+            let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
+            affinity["nodeAffinity"] =
+                json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}});
+        }
+        Placement::Apart => {
+            let mut apart = members.pod_anti_affinity.unwrap_or_default();
+            let required = apart.required_during_scheduling_ignored_during_execution.take().unwrap_or_default();
+            let from_helpers = required.iter().map(
+                |term| json!({"topologyKey": term.topology_key, "labelSelector": {"matchLabels": {k8s::MARK: mark}}}),
+            );
+            affinity["podAntiAffinity"] = json!(apart);
+            affinity["podAntiAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"] =
+                required.iter().map(|term| json!(term)).chain(from_helpers).collect();
+        }
+    }
+    affinity
+}

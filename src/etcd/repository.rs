@@ -1,0 +1,201 @@
+//! An S3 repository: snapshots, each published by a small file beside it. `docs/formats.md` has the layout.
+
+use k8s_openapi::jiff::Timestamp;
+use kube::api::DynamicObject;
+use kube::{Api, ResourceExt};
+use serde::{Deserialize, Serialize};
+
+use super::{Database, kubestash};
+use crate::failure::{Reason, Result, some_of};
+use crate::k8s::{self, Kind, SecretData};
+use crate::lineage::Descendant;
+use crate::s3::{Address, Bucket, Credentials, Encryption, Endpoint, Format};
+
+/// Other tools' files may lie in the same folder, and none of theirs ends like this.
+const PUBLISHED: &str = ".stepback.json";
+const VELERO_LOCATION: Kind = Kind::new("velero.io", "v1", "BackupStorageLocation", "backupstoragelocations");
+
+pub enum Repository {
+    S3(Box<Snapshots>),
+    KubeStash(Box<DynamicObject>),
+}
+
+/// One database's part of an S3 repository.
+#[derive(Clone)]
+pub struct Snapshots {
+    pub bucket: Bucket,
+    pub folder: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Published {
+    pub format: Format<1>,
+    /// The snapshot's path below the repository's prefix.
+    pub name: String,
+    pub request_id: String,
+    /// Nothing in the snapshot is newer.
+    pub time: Timestamp,
+    /// The snapshot has this revision at least.
+    pub revision: i64,
+    pub etcd_version: String,
+    pub size: u64,
+    /// Of the database, as in the snapshot's last 32 bytes.
+    pub sha256: String,
+    pub origin: String,
+    pub restored_from: Vec<String>,
+}
+
+/// A row of `list`.
+#[derive(Serialize)]
+pub struct Listed {
+    pub name: String,
+    pub time: Timestamp,
+    pub revision: Option<i64>,
+    pub bytes: Option<u64>,
+}
+
+impl Descendant for Published {
+    fn id(&self) -> &str {
+        &self.name
+    }
+
+    fn time(&self) -> Timestamp {
+        self.time
+    }
+
+    fn origin(&self) -> &str {
+        &self.origin
+    }
+
+    fn restored_from(&self) -> &[String] {
+        &self.restored_from
+    }
+}
+
+impl Database {
+    pub(super) async fn repository(&self) -> Result<Repository> {
+        let reference = &self.settings.repository;
+        let (namespace, name) = (self.namespace_of(reference), &reference.name);
+        if let Some(found) =
+            k8s::get_if_served(&self.cluster.dynamic_api(&kubestash::REPOSITORY, namespace), name).await?
+        {
+            return Ok(Repository::KubeStash(found.into()));
+        }
+        let secret = SecretData::read(&self.cluster.api(namespace), name).await?.ok_or_else(|| {
+            let missing = format!("there is no KubeStash Repository and no Secret {namespace}/{name}");
+            Reason::RepositoryUnusable.refused(missing).hint("Create a Secret with the key url, as in docs/etcd.md.")
+        })?;
+        let bucket =
+            open(&secret).map_err(|failure| failure.context(format!("the repository's Secret {namespace}/{name}")))?;
+        Ok(Repository::S3(Snapshots { bucket, folder: format!("{}/{}/", self.namespace, self.name()) }.into()))
+    }
+
+    pub(super) async fn s3_repository(&self) -> Result<Snapshots> {
+        match self.repository().await? {
+            Repository::S3(snapshots) => Ok(*snapshots),
+            Repository::KubeStash(found) => Err(Reason::RepositoryUnusable
+                .refused(format!("{} is a KubeStash Repository, which only KubeStash writes to", found.name_any()))
+                .hint("Name a Secret that describes an S3 repository.")),
+        }
+    }
+
+    /// Newest first.
+    pub async fn list(&self) -> Result<Vec<Listed>> {
+        match self.repository().await? {
+            Repository::S3(snapshots) => snapshots_in(&snapshots.bucket, &snapshots.folder).await,
+            Repository::KubeStash(repository) => {
+                let listed = |(name, time)| Listed { name, time, revision: None, bytes: None };
+                Ok(self.kubestash_snapshots(&repository).await?.into_iter().map(listed).collect())
+            }
+        }
+    }
+
+    /// Velero gives up a storage location, and with it every backup and restore, once a folder of ours appears in it.
+    pub(super) async fn refuse_velero_prefix(&self, snapshots: &Snapshots) -> Result<()> {
+        let Address { bucket, .. } = &snapshots.bucket.address;
+        let ours = snapshots.bucket.address.key(&snapshots.folder);
+        // Either look may be denied to us, and a new location has no backups yet, so there are two.
+        let locations = Api::all_with(self.cluster.client.clone(), &VELERO_LOCATION.resource());
+        let locations = k8s::list_if_served(&locations).await.unwrap_or_default();
+        let stores = locations.iter().map(|location| &location.data["spec"]["objectStorage"]);
+        let known: Vec<Address> = stores
+            .map(|store| {
+                Address::new(store["bucket"].as_str().unwrap_or_default(), store["prefix"].as_str().unwrap_or_default())
+            })
+            .collect();
+        for (start, _) in ours.match_indices('/').map(|(at, slash)| (at + 1, slash)).chain([(0, "")]) {
+            let (above, below) = (snapshots.bucket.at(&ours[..start]), &ours[start..]);
+            if below.is_empty() || below.starts_with("metadata/") || below.starts_with("plugins/") {
+                continue;
+            }
+            let has_backups = async || {
+                above
+                    .sample("backups/")
+                    .await
+                    .is_ok_and(|paths| paths.iter().any(|path| path.ends_with("/velero-backup.json")))
+            };
+            if known.contains(&above.address) || has_backups().await {
+                let inside = format!(
+                    "s3://{bucket}/{ours} lies in Velero's storage location {}, and would disable it",
+                    above.address
+                );
+                return Err(Reason::RepositoryUnusable.refused(inside).hint("Use another prefix or bucket."));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn open(secret: &SecretData) -> Result<Bucket> {
+    const KEYS: [&str; 7] = [
+        "url",
+        "AWS_ENDPOINT_URL",
+        "AWS_REGION",
+        "AWS_ACCESS_KEY_ID",
+        "AWS_SECRET_ACCESS_KEY",
+        "AWS_SESSION_TOKEN",
+        "ca.crt",
+    ];
+    let [url, endpoint, region, id, key, session, ca] = KEYS.map(|wanted| {
+        let value = secret.text(secret.keys().find(|key| key.eq_ignore_ascii_case(wanted))?)?;
+        Some(value.trim().to_owned()).filter(|value| !value.is_empty())
+    });
+    let unusable =
+        |why: String| Reason::RepositoryUnusable.refused(why).hint(format!("Its keys are {}.", some_of(KEYS)));
+    let address = Address::parse(&url.ok_or_else(|| unusable("it has no url".into()))?);
+    let credentials = match (id, key) {
+        (Some(id), Some(secret)) => Credentials::Keys { id, secret, session },
+        (None, None) => Credentials::Ambient,
+        _ => return Err(unusable("it has only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY".into())),
+    };
+    let endpoint = Endpoint { path_style: endpoint.is_some(), url: endpoint, region, ca, credentials };
+    Bucket::open(address.map_err(|why| unusable(format!("its url {why}")))?, endpoint, Encryption::default())
+}
+
+/// The published snapshots below `folder`, newest first.
+pub async fn snapshots_in(bucket: &Bucket, folder: &str) -> Result<Vec<Listed>> {
+    let all = Snapshots { bucket: bucket.clone(), folder: folder.to_owned() }.list().await?;
+    let listed =
+        |it: Published| Listed { name: it.name, time: it.time, revision: Some(it.revision), bytes: Some(it.size) };
+    Ok(all.into_iter().map(listed).collect())
+}
+
+impl Snapshots {
+    /// Newest first.
+    pub async fn list(&self) -> Result<Vec<Published>> {
+        let mut all: Vec<Published> = self.bucket.get_all_json(&self.folder, PUBLISHED).await?;
+        all.sort_by_key(|snapshot| std::cmp::Reverse(snapshot.time));
+        Ok(all)
+    }
+
+    pub async fn publish(&self, snapshot: &Published) -> Result<()> {
+        self.bucket.put_json(&format!("{}{PUBLISHED}", snapshot.name), snapshot).await
+    }
+
+    /// Withdraws the snapshot before its bytes go, so that none is ever listed but missing.
+    pub async fn delete(&self, name: &str) -> Result<()> {
+        self.bucket.delete(&format!("{name}{PUBLISHED}")).await?;
+        self.bucket.delete(name).await
+    }
+}

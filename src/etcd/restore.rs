@@ -1,0 +1,288 @@
+//! `etcd-restore`: its preconditions, and which of the swap's steps a target and a source call for.
+
+use itertools::Itertools;
+use kube::ResourceExt;
+
+use super::access::Target;
+use super::layout::Layout;
+use super::member::Trouble;
+use super::notes::{self, Note};
+use super::repository::{Published, Repository, Snapshots};
+use super::survey::Survey;
+use super::swap::{self, Choices, Context, Done, MEMBERS_STOPPED, Method, Source, WORKLOAD_RESTORED};
+use super::version::Version;
+use super::{Database, datadir};
+use crate::engine::{Journal, Operation, Plan, Request, Step, StepState, Summary};
+use crate::failure::{Reason, Result, some_of};
+use crate::{k8s, lineage, names, spec};
+
+pub const OPERATION: &str = "etcd-restore";
+
+pub struct Restore {
+    context: Context,
+    asked: spec::Restore,
+    /// No helper will read the snapshot, so the plan does.
+    is_dry_run: bool,
+    request: Request,
+}
+
+impl Restore {
+    pub fn new(database: Database, asked: spec::Restore, image: Option<String>, is_dry_run: bool, id: String) -> Self {
+        let request = database.request(OPERATION, id, &(&database.settings.repository.name, &asked));
+        Self { context: Context::new(database, image), asked, is_dry_run, request }
+    }
+
+    pub fn request(&self) -> Request {
+        self.request.clone()
+    }
+
+    fn database(&self) -> &Database {
+        &self.context.database
+    }
+
+    async fn choose_stored(&self, snapshots: &Snapshots, published: &[Published]) -> Result<Source> {
+        if self.asked.encryption_secret.is_some() {
+            let unused = Reason::InvalidDocument
+                .refused("spec.restore.encryptionSecret is for KubeStash, and this is an S3 repository");
+            return Err(unused.hint("Remove it. To encrypt snapshots, turn on the bucket's own encryption."));
+        }
+        let (own, path) = match &self.asked.snapshot {
+            Some(named) => {
+                let path = named.strip_prefix(&snapshots.bucket.url("")).unwrap_or(named).trim_start_matches('/');
+                (published.iter().find(|snapshot| snapshot.name == path), Some(path))
+            }
+            None => {
+                let several = "Name one in spec.restore.snapshot, or set spec.restore.recoveryTimestamp.";
+                let newest =
+                    lineage::newest(published, self.asked.recovery_timestamp).map_err(|it| it.hint(several))?;
+                (newest, newest.map(|snapshot| snapshot.name.as_str()))
+            }
+        };
+        let known = match some_of(published.iter().map(|snapshot| format!("{} of {}", snapshot.name, snapshot.time))) {
+            known if known.is_empty() => {
+                "Another tool's snapshot is restored once spec.restore.snapshot names it.".into()
+            }
+            known => format!("There are {known}."),
+        };
+        let missing = |what: String| Reason::SnapshotNotFound.refused(what).hint(&known);
+        let Some(path) = path else {
+            let limit = self.asked.recovery_timestamp.map(|limit| format!(" at or before {limit}")).unwrap_or_default();
+            return Err(missing(format!("{} has no snapshot{limit}", snapshots.bucket.url(&snapshots.folder))));
+        };
+        let url = snapshots.bucket.url(path);
+        let object = snapshots.bucket.head(path).await?.ok_or_else(|| missing(format!("{url} does not exist")))?;
+        if self.is_dry_run || object.size == 0 {
+            let (meter, allow) = (
+                self.database().progress().transfer(format_args!("checking {url}"), object.size),
+                self.asked.allow_missing_checksum,
+            );
+            let checked = snapshots
+                .bucket
+                .download(&object)
+                .read(&meter, move |source| Ok(datadir::check(source, allow)))
+                .await?;
+            checked.map_err(|error| Reason::Internal.failed(error))?.map_err(|failure| failure.context(&url))?;
+        }
+        Ok(Source::S3 { object, sha256: own.map(|it| it.sha256.clone()), origin: own.map(|it| it.origin.clone()) })
+    }
+
+    /// How the members are, and the version that they will run.
+    async fn check_cluster(&self, target: &Target, layout: &Layout) -> Result<(Survey, Option<Version>)> {
+        let (database, workload) = (self.database(), &target.workload);
+        if k8s::mark_on(&workload.object).is_some() {
+            let held =
+                Reason::TargetHeld.refused("an unfinished restore has made this workload, and its record is gone");
+            let parked = "The volumes that it replaced have the annotation stepback.dev/reclaim-policy.";
+            return Err(held.hint(format!(
+                "{parked} To go on regardless, remove the annotation {} from the workload.",
+                k8s::MARK
+            )));
+        }
+        if workload.kubedb.is_some() {
+            database.refuse_running_ops_request().await?;
+        }
+        swap::refuse_other_users(database, layout).await?;
+        let survey = database.survey(&target.contacts()?, &target.access).await?;
+        survey.require_a_way_in()?;
+        survey.refuse_own_api_server(workload).await?;
+        if survey.0.iter().any(|visit| matches!(visit.answer, Err(Trouble::Denied(_)))) {
+            database.progress().note("the running members do not let us in, so their revision is not known");
+        }
+        let version =
+            workload.container.image.as_deref().and_then(Version::of_image).into_iter().chain(survey.version()).min();
+        match version {
+            Some(version) if version < Version(3, 5) => {
+                return Err(Reason::UnsupportedLayout
+                    .refused(format!("the members run etcd {version}"))
+                    .hint("Upgrade them to 3.5."));
+            }
+            Some(_) => {}
+            None => {
+                database.progress().note("no member tells its version, so the snapshot's is not checked against it")
+            }
+        }
+        Ok((survey, version))
+    }
+}
+
+pub fn new_token() -> String {
+    format!("stepback-{}", names::random())
+}
+
+impl Operation for Restore {
+    type Choices = Choices;
+
+    async fn plan(&self) -> Result<Plan<Choices>> {
+        let database = self.database();
+        let (workload, repository) = tokio::try_join!(database.find_workload(), database.repository())?;
+        let (published, mut restores) = match &repository {
+            Repository::S3(snapshots) => tokio::try_join!(snapshots.list(), snapshots.notes())?,
+            Repository::KubeStash(_) => Default::default(),
+        };
+        restores.extend(notes::on_target(&workload)?);
+        if let Some(Note { meaning, time, rolled_back, .. }) =
+            restores.iter().find(|note| note.request_id == self.request.id)
+        {
+            self.request.check_meaning(meaning)?;
+            let done = if *rolled_back { "rolled back" } else { "restored" };
+            return Ok(Plan::DoneBefore(Summary::new(format!("{} was {done} at {time}", database.target()))));
+        }
+
+        let target = database.target_of(workload).await?;
+        let layout = Layout::of(&target.workload, &target.sources, &target.configs)?;
+        let is_kubedb = target.workload.kubedb.is_some();
+        let source = match &repository {
+            Repository::S3(snapshots) => self.choose_stored(snapshots, &published).await?,
+            Repository::KubeStash(found) if is_kubedb => {
+                Source::KubeStash(database.choose_stashed(found, &self.asked).await?)
+            }
+            Repository::KubeStash(found) => {
+                let foreign = format!("KubeStash restores the Repository {} only into a KubeDB Etcd", found.name_any());
+                return Err(Reason::RepositoryUnusable
+                    .refused(foreign)
+                    .hint("Name a Secret that describes an S3 repository."));
+            }
+        };
+        let (survey, version) = self.check_cluster(&target, &layout).await?;
+        let image = self.context.image.clone().or(self.is_dry_run.then(String::new));
+        // A dead cluster tells no revision, but it has been at least as far as these.
+        let earlier =
+            restores.iter().map(|note| note.revision).chain(published.iter().map(|snapshot| snapshot.revision));
+        Ok(Plan::Run(Choices {
+            owner: self.request(),
+            settings: database.settings.clone(),
+            image: image.ok_or_else(|| {
+                Reason::InvalidOption
+                    .refused("the image for helper pods is not known")
+                    .hint("Name stepback's image with --image.")
+            })?,
+            is_kubedb,
+            method: match (is_kubedb, &layout.cluster_state) {
+                (true, _) => Method::SeedOnly,
+                (false, Some(_)) => Method::SeedAndGrow,
+                (false, None) => Method::AllMembers,
+            },
+            volume_size: swap::volume_size(database, &target.workload, &layout).await?,
+            layout,
+            source,
+            token: new_token(),
+            seen_revision: earlier.fold(survey.revision(), i64::max),
+            was_ready: survey.0.iter().all(|visit| visit.is_ready),
+            version,
+            done: Done::default(),
+        }))
+    }
+
+    fn steps<'a>(&'a self, journal: &'a Journal<Choices>) -> Vec<Step<'a>> {
+        let (swap, choices) = (self.context.swap(journal), journal.choices());
+        let (is_staged, is_seeded) =
+            (matches!(choices.source, Source::S3 { .. }), choices.method != Method::AllMembers);
+        let mut steps = Vec::new();
+        if is_staged {
+            steps.push(Step::new(
+                "EtcdRestoreSnapshotStaged",
+                "write the snapshot to new volumes, and check it",
+                async move || swap.stage_snapshot(self.asked.allow_missing_checksum).await,
+            ));
+        }
+        steps.extend(swap.teardown_steps());
+        let (wiped, applied) = ("EtcdRestoreSeedPVCWiped", "EtcdRestoreSnapshotApplied");
+        if is_staged {
+            steps.push(Step::new(wiped, "make the claims anew, on the new volumes", async move || {
+                swap.bind_volumes().await
+            }));
+            steps.push(Step::new(applied, "check that each claim has its checked volume", async move || {
+                swap.check_bindings().await
+            }));
+        } else {
+            steps.extend([
+                Step::new(wiped, "make the seed's claim anew, empty", async move || swap.create_empty_seed().await),
+                Step::new("EtcdRestoreSessionCreated", "create the RestoreSession", async move || {
+                    swap.create_session().await
+                }),
+                Step::new(applied, "wait for it, and check what it wrote", async move || swap.await_session().await),
+            ]);
+        }
+        if is_seeded {
+            let summary = "describe a cluster of one in the ConfigMap";
+            steps.push(Step::new("EtcdRestoreClusterStateSeeded", summary, async move || {
+                swap.describe_cluster(1).await
+            }));
+        }
+        let started = choices.restored().iter().map(|member| &member.contact.pod).join(", ");
+        let healthy = if is_seeded { "EtcdRestoreSingleMemberHealthy" } else { "EtcdRestoreMembersHealthy" };
+        steps.push(Step::new(WORKLOAD_RESTORED, format!("make the workload again, with {started}"), async move || {
+            swap.start_members().await
+        }));
+        steps.push(Step::new(healthy, "prove the keys by their hash, and wait for readiness", async move || {
+            swap.prove_restored().await
+        }));
+        for (index, member) in
+            choices.layout.members.iter().enumerate().skip(1).filter(|_| choices.method == Method::SeedAndGrow)
+        {
+            let pod = &member.contact.pod;
+            let summary = format!("add {pod} as a learner, promote it and prove it");
+            steps.push(Step::new(format!("EtcdRestoreMemberRegrown--{pod}"), summary, async move || {
+                swap.regrow(index).await
+            }));
+        }
+        let keep = self.asked.keep_old_volumes;
+        let reclaim = if keep {
+            "keep the old volumes, for a rollback"
+        } else {
+            "put the reclaim policies back, which destroys the old data"
+        };
+        steps.extend([
+            Step::new("EtcdRestoreWorkloadSettled", "make the workload what it was", async move || {
+                swap.settle_workload().await
+            }),
+            Step::new("EtcdRestoreVolumesReclaimed", reclaim, async move || swap.reclaim_volumes(keep).await),
+        ]);
+        steps.extend(swap.closing_steps());
+        steps
+    }
+
+    fn summary(&self, choices: &Choices) -> Summary {
+        choices.summary()
+    }
+
+    fn can_undo(&self, journal: &Journal<Choices>) -> bool {
+        journal.state_of(MEMBERS_STOPPED) == StepState::Pending
+    }
+
+    async fn undo(&self, journal: &Journal<Choices>) -> Result<()> {
+        self.context.swap(journal).undo().await
+    }
+
+    fn aftermath(&self, journal: &Journal<Choices>) -> Option<String> {
+        let choices = journal.choices();
+        if self.can_undo(journal) {
+            return Some("The old members have not been stopped.".into());
+        }
+        let words =
+            ["stepback", "etcd-rollback", "--namespace", &self.database().namespace, "--request-id", &self.request.id];
+        let (command, kept) = (shlex::try_join(words).ok()?, some_of(choices.kept().map(|volume| &volume.name)));
+        let whereabouts = if kept.is_empty() { String::new() } else { format!("The old data is safe on {kept}. ") };
+        (!choices.done.released).then(|| format!("{whereabouts}To go back instead, run: {command}"))
+    }
+}

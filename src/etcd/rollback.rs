@@ -1,0 +1,255 @@
+//! `etcd-rollback`: brings back what a restore has replaced, from wherever that restore stands.
+
+use futures::future::try_join_all;
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+
+use super::layout::Layout;
+use super::restore::{self, new_token};
+use super::swap::{Choices, Context, Done, MEMBERS_STOPPED, Method, Source, Swap, WORKLOAD_RESTORED, Way};
+use super::volume::Volume;
+use super::{Database, swap};
+use crate::engine::{Journal, Operation, Phase, Plan, Record, Request, Step, StepState, Store, Summary};
+use crate::failure::{Failure, Reason, Result, some_of};
+use crate::k8s::{self, Cluster, RecordStore};
+
+pub const OPERATION: &str = "etcd-rollback";
+const COPIED: &str = "EtcdRollbackOldDataCopied";
+const CLOSED: &str = "EtcdRollbackRestoreClosed";
+
+pub struct Rollback {
+    context: Context,
+    request: Request,
+}
+
+impl Database {
+    /// The database that a recorded restore was for, so that the commands that follow it need no document.
+    pub async fn of_restore(cluster: Cluster, namespace: String, id: &str) -> Result<Self> {
+        let mut records = k8s::records_by(&cluster, &namespace, restore::OPERATION).await?;
+        records.retain(|record| record.request.id == id);
+        match records.as_slice() {
+            [record] => Ok(Self { settings: choices_in(record)?.settings, cluster, namespace }),
+            [] => Err(no_restore(&namespace, id)),
+            _ => {
+                let targets = some_of(records.iter().map(|record| &record.request.target));
+                Err(Reason::InvalidOption
+                    .refused(format!("'{id}' names restores of {targets}"))
+                    .hint("Give the document."))
+            }
+        }
+    }
+
+    pub(super) async fn record_of(&self, operation: &str, id: &str) -> Result<Option<Record>> {
+        let records = k8s::records_of(&self.cluster, &self.namespace, &self.target(), Some(operation)).await?;
+        Ok(records.into_iter().find(|record| record.request.id == id))
+    }
+
+    /// Records that a request no longer keeps any volume.
+    pub(super) async fn mark_released(&self, request: &Request, change: impl FnOnce(&mut Record)) -> Result<()> {
+        let store = RecordStore::of_other(&self.cluster, &self.namespace, request);
+        let Some(mut record) = store.load().await? else { return Ok(()) };
+        let mut choices = choices_in(&record)?;
+        choices.done.released = true;
+        record.summary.facts = choices.summary().facts;
+        record.choices = serde_json::json!(choices);
+        change(&mut record);
+        store.save(&record).await
+    }
+}
+
+pub fn choices_in(record: &Record) -> Result<Choices> {
+    k8s::from_json("the restore's record", &record.choices)
+}
+
+pub fn no_restore(namespace: &str, id: &str) -> Failure {
+    let missing =
+        Reason::RequestNotFound.refused(format!("there is no record of a restore '{id}' in the namespace {namespace}"));
+    missing
+        .hint("Check --request-id and --namespace. A restore that was refused has changed nothing, and has no record.")
+}
+
+impl Rollback {
+    pub fn new(database: Database, image: Option<String>, id: String) -> Self {
+        Self { request: database.request(OPERATION, id, &()), context: Context::new(database, image) }
+    }
+
+    pub fn request(&self) -> Request {
+        self.request.clone()
+    }
+
+    fn database(&self) -> &Database {
+        &self.context.database
+    }
+
+    async fn plan_swap(&self, record: &Record, restore: Choices) -> Result<Choices> {
+        let (database, old) = (self.database(), restore.done.outgoing.clone());
+        try_join_all(old.iter().map(|volume| database.require_volume(volume))).await.map_err(
+            |failure| match failure.reason {
+                Reason::TargetChanged => {
+                    failure.context("the replaced data is gone").hint("Only restore.keepOldVolumes keeps it.")
+                }
+                _ => failure,
+            },
+        )?;
+        // A restore that has let go of its target has not saved it, and the workload may have changed since.
+        let workload = match &restore.done.hold {
+            Some(hold) => database.saved_workload(hold, restore.is_kubedb).await?,
+            None => database.find_workload().await?,
+        };
+        let target = database.target_of(workload).await?;
+        let layout = match restore.done.hold {
+            Some(_) => restore.layout.clone(),
+            None => Layout::of(&target.workload, &target.sources, &target.configs)?,
+        };
+        if old.iter().any(|volume| volume.member >= layout.members.len()) {
+            let shrunk = Reason::TargetChanged.refused("the cluster has fewer members than it had before the restore");
+            return Err(shrunk.hint(format!("Scale it to {} first.", restore.layout.members.len())));
+        }
+
+        let has_hook =
+            target.workload.container.lifecycle.as_ref().is_some_and(|lifecycle| lifecycle.pre_stop.is_some());
+        let way = match record.state_of(WORKLOAD_RESTORED) {
+            StepState::Pending if has_hook => Way::StopThenCopy,
+            StepState::Pending => Way::Rebind,
+            _ => Way::CopyThenStop,
+        };
+        let mut seen_revision =
+            restore.done.findings.as_ref().map_or(0, |it| it.proof.revision).max(restore.seen_revision);
+        let mut spare = Vec::new();
+        if way == Way::CopyThenStop {
+            swap::refuse_other_users(database, &layout).await?;
+            seen_revision = seen_revision.max(database.survey(&target.contacts()?, &target.access).await?.revision());
+        } else {
+            spare = self.never_used(&restore).await?;
+        }
+        Ok(Choices {
+            owner: self.request(),
+            layout,
+            method: Method::AllMembers,
+            token: new_token(),
+            seen_revision,
+            done: Done {
+                incoming: if way == Way::Rebind { old.clone() } else { Vec::new() },
+                outgoing: spare,
+                hold: restore.done.hold.clone(),
+                cluster_state: restore.done.cluster_state.clone(),
+                ..Done::default()
+            },
+            source: Source::OldVolumes { restore: record.request.clone(), volumes: old, way },
+            ..restore
+        })
+    }
+
+    /// The volumes that the restore has made, but has started no member on.
+    async fn never_used(&self, restore: &Choices) -> Result<Vec<Volume>> {
+        let (database, mark) = (self.database(), k8s::request_mark(&restore.owner));
+        if !restore.done.incoming.is_empty() {
+            return Ok(restore.done.incoming.clone());
+        }
+        // KubeStash's is recorded only once it has been checked.
+        let seed = database.api::<PersistentVolumeClaim>().get_opt(&restore.layout.members[0].claim).await?;
+        let Some(seed) = seed.filter(|claim| k8s::mark_on(claim) == Some(&mark)) else { return Ok(Vec::new()) };
+        Ok(Vec::from_iter(database.volume_of(&seed, 0).await?.map(|volume| Volume { is_spare: true, ..volume })))
+    }
+
+    async fn close(&self, swap: Swap<'_>, restore: &Request) -> Result<()> {
+        let closed = self.database().mark_released(restore, |record| {
+            (record.phase, record.holds_target, record.problem) = (Phase::RolledBack, false, None);
+            record.summary.message = format!("'{}' has been rolled back, and never acts again", restore.id);
+        });
+        closed.await?;
+        swap.remove_session_of(restore).await
+    }
+}
+
+impl Operation for Rollback {
+    type Choices = Choices;
+
+    async fn plan(&self) -> Result<Plan<Choices>> {
+        let (database, id) = (self.database(), &self.request.id);
+        let record =
+            database.record_of(restore::OPERATION, id).await?.ok_or_else(|| no_restore(&database.namespace, id))?;
+        let restore = choices_in(&record)?;
+        Ok(match (record.phase, record.state_of(MEMBERS_STOPPED)) {
+            (Phase::RolledBack, _) => Plan::DoneBefore(record.summary),
+            (_, StepState::Pending) => {
+                let source = Source::OldVolumes { restore: record.request, volumes: Vec::new(), way: Way::Undo };
+                Plan::Run(Choices { source, ..restore })
+            }
+            _ => Plan::Run(self.plan_swap(&record, restore).await?),
+        })
+    }
+
+    fn steps<'a>(&'a self, journal: &'a Journal<Choices>) -> Vec<Step<'a>> {
+        let swap = self.context.swap(journal);
+        let Source::OldVolumes { restore, way, .. } = journal.choices().source.clone() else { return Vec::new() };
+        let copy = || {
+            Step::new(COPIED, "copy the old keys to new volumes, at a higher revision", async move || {
+                swap.copy_old_data().await
+            })
+        };
+
+        let mut steps = vec![Step::new("EtcdRollbackAccepted", "keep the restore from going on", async || {
+            journal.hold_target().await
+        })];
+        steps.extend((way == Way::CopyThenStop).then(copy));
+        steps.push(Step::new(CLOSED, "end the restore for good", async move || self.close(swap, &restore).await));
+        if way == Way::Undo {
+            steps.push(Step::new("EtcdRollbackUndone", "take back what it had prepared", async move || {
+                swap.undo().await
+            }));
+            steps.push(Step::new(
+                "EtcdRollbackWorkloadRestored",
+                "note the rollback on the workload",
+                async move || swap.note_on_target().await,
+            ));
+        } else {
+            steps.extend(swap.teardown_steps());
+            steps.extend((way == Way::StopThenCopy).then(copy));
+            steps.extend([
+                Step::new("EtcdRollbackVolumesBound", "make the claims anew, on the old data", async move || {
+                    swap.bind_volumes().await
+                }),
+                Step::new("EtcdRollbackClusterStateRestored", "put the ConfigMap back", async move || {
+                    swap.restore_cluster_state().await
+                }),
+                Step::new(WORKLOAD_RESTORED, "make the workload again", async move || swap.start_members().await),
+                Step::new(
+                    "EtcdRestoreMembersHealthy",
+                    "wait for the members, if they can be expected",
+                    async move || swap.prove_restored().await,
+                ),
+                Step::new("EtcdRollbackVolumesSettled", "put the reclaim policies back", async move || {
+                    swap.settle_volumes().await
+                }),
+                Step::new(
+                    "EtcdRollbackWorkloadRestored",
+                    "hand the workload back, and note the rollback on it",
+                    async move || swap.settle_workload().await,
+                ),
+            ]);
+        }
+        steps.extend(swap.closing_steps());
+        steps
+    }
+
+    fn summary(&self, choices: &Choices) -> Summary {
+        choices.summary()
+    }
+
+    /// The restore may have gone on since this rollback gave up.
+    async fn is_void(&self, choices: &Choices) -> Result<bool> {
+        Ok(choices.done.is_undone)
+    }
+
+    fn takes_over(&self, holder: &Request) -> bool {
+        holder.operation == restore::OPERATION && holder.id == self.request.id
+    }
+
+    fn can_undo(&self, journal: &Journal<Choices>) -> bool {
+        journal.state_of(COPIED) != StepState::Pending && journal.state_of(CLOSED) == StepState::Pending
+    }
+
+    async fn undo(&self, journal: &Journal<Choices>) -> Result<()> {
+        self.context.swap(journal).undo_copy().await
+    }
+}

@@ -1,0 +1,141 @@
+//! Takes hold of the target, and saves what the teardown is about to delete. Letting go puts it all back.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use kube::ResourceExt;
+use kube::api::DynamicObject;
+use serde_json::json;
+
+use super::{Done, Hold, Source, Swap, own_name};
+use crate::etcd::Database;
+use crate::etcd::access::Target;
+use crate::etcd::layout::Layout;
+use crate::etcd::workload::Workload;
+use crate::failure::{Failure, Reason, Result};
+use crate::k8s::{self, SecretData};
+
+const SAVED: &str = "saved";
+const WORKLOAD_KEY: &str = "workload.json";
+
+pub fn changed_meanwhile(what: &str) -> Failure {
+    Reason::TargetChanged
+        .refused(format!("{what} since this request was planned"))
+        .hint("Start it again, and it plans anew.")
+}
+
+impl Database {
+    pub(in crate::etcd) async fn saved_workload(&self, hold: &Hold, is_kubedb: bool) -> Result<Workload> {
+        let text = SecretData::require(&self.api(), &hold.secret).await?.text(WORKLOAD_KEY).unwrap_or_default();
+        let damaged =
+            |_| Reason::UnreadableData.failed(format!("the saved workload in the Secret {} is damaged", hold.secret));
+        let object: DynamicObject = serde_json::from_str(&text).map_err(damaged)?;
+        let etcd = if is_kubedb { Some(self.etcds().get(&object.name_any()).await?) } else { None };
+        Workload::new(object, etcd)
+    }
+}
+
+impl Swap<'_> {
+    pub(super) async fn take_hold(self) -> Result<()> {
+        self.journal.hold_target().await?;
+        if self.choices().done.hold.is_none() {
+            self.save_target().await?;
+        }
+        if let Some(Hold { pause: Some(pause), .. }) = &self.choices().done.hold {
+            self.database.pause_provisioner().await?;
+            self.database.pause_backups(pause).await?;
+        }
+        Ok(())
+    }
+
+    async fn save_target(&self) -> Result<()> {
+        let (choices, database) = (self.choices(), self.database);
+        let target = database.find_target().await?;
+        if Layout::of(&target.workload, &target.sources, &target.configs)? != choices.layout {
+            return Err(changed_meanwhile("the members, their names or their paths have changed"));
+        }
+        let (name, secrets) = (self.own_name(SAVED), database.api::<Secret>());
+        let data = [(WORKLOAD_KEY.to_owned(), ByteString(json!(target.workload.object).to_string().into()))].into();
+        k8s::delete_own(&secrets, &name, &choices.owner).await?;
+        k8s::create_own(
+            &secrets,
+            &Secret { metadata: k8s::own_metadata(&name, &choices.owner), data: Some(data), ..Secret::default() },
+        )
+        .await?;
+
+        let pause = match &target.workload.kubedb {
+            Some(etcd) => Some(database.plan_pause(etcd).await?),
+            None => None,
+        };
+        self.record(|done| {
+            done.hold = Some(Hold { secret: name, pause });
+            // A rollback comes with the values from before its restore.
+            done.cluster_state.get_or_insert_with(|| cluster_state(&choices.layout, &target));
+        })
+        .await?;
+        self.context.target.replace(Some(Rc::new(target)));
+        Ok(())
+    }
+
+    /// Before each step that deletes or starts something: nothing else may be at work on the members.
+    pub(super) async fn guard(&self) -> Result<()> {
+        let choices = self.choices();
+        if choices.is_kubedb {
+            self.database.pause_provisioner().await?;
+        }
+        let found = self.database.workloads(choices.is_kubedb).get_metadata_opt(self.database.name()).await?;
+        if found.is_some_and(|found| k8s::mark_on(&found) != Some(&k8s::request_mark(&choices.owner))) {
+            let back = Reason::TargetChanged.failed("something has made the workload again in the middle of the swap");
+            return Err(back.hint("No volume is lost. Pause whatever manages it, and roll back."));
+        }
+        Ok(())
+    }
+
+    /// `None` removes a key.
+    pub(super) async fn set_cluster_state(&self, values: &BTreeMap<String, Option<String>>) -> Result<()> {
+        let Some(state) = &self.choices().layout.cluster_state else { return Ok(()) };
+        k8s::merge(&self.database.api::<ConfigMap>(), &state.config_map, json!({"data": values})).await.map(drop)
+    }
+
+    pub(super) async fn let_go_of_target(&self) -> Result<()> {
+        let choices = self.choices();
+        if let Some(Hold { pause: Some(pause), .. }) = &choices.done.hold {
+            self.database.resume(pause).await?;
+        }
+        self.record(|done| done.hold = None).await?;
+        let restore = if let Source::OldVolumes { restore, .. } = &choices.source { Some(restore) } else { None };
+        for owner in restore.into_iter().chain([&choices.owner]) {
+            k8s::delete_own(&self.database.api::<Secret>(), &own_name(self.database, owner, SAVED), owner).await?;
+        }
+        Ok(())
+    }
+
+    /// Takes back every step before the members stop.
+    pub async fn undo(self) -> Result<()> {
+        if self.choices().done.hold.is_some() {
+            self.reinstate_workload().await?;
+        }
+        self.unstage().await?;
+        for volume in &self.choices().done.outgoing {
+            self.database.unpark(volume).await?;
+        }
+        self.let_go_of_target().await?;
+        self.record(|done| *done = Done::default()).await
+    }
+
+    /// Takes back a rollback's copy, before which it has changed nothing.
+    pub async fn undo_copy(self) -> Result<()> {
+        self.unstage().await?;
+        self.remove_readers().await?;
+        self.record(|done| done.is_undone = true).await
+    }
+}
+
+fn cluster_state(layout: &Layout, target: &Target) -> BTreeMap<String, Option<String>> {
+    let Some(state) = &layout.cluster_state else { return BTreeMap::new() };
+    let data = target.sources.config_maps.get(&state.config_map).and_then(|found| found.data.as_ref());
+    let keys = [&state.cluster_key].into_iter().chain(&state.state_key).chain(&state.token_key);
+    keys.map(|key| (key.clone(), data.and_then(|data| data.get(key)).cloned())).collect()
+}

@@ -1,0 +1,74 @@
+//! Waiting on an object by watching it. The deadline, and any retry, are the runner's.
+
+use std::pin::pin;
+
+use futures::TryStreamExt;
+use k8s_openapi::api::core::v1::Pod;
+use kube::runtime::watcher::{self, Event, watcher};
+use kube::{Api, ResourceExt};
+
+use super::Object;
+use crate::engine::Progress;
+use crate::failure::{Reason, Result};
+
+pub enum Seen<T> {
+    Ready(T),
+    /// Completes "waiting for ...".
+    Waiting(String),
+}
+
+/// Shows `judge` each state of the object, absence included, until it is ready or fails.
+pub async fn until<K: Object, T>(
+    progress: &Progress,
+    api: &Api<K>,
+    name: &str,
+    mut judge: impl FnMut(Option<&K>) -> Result<Seen<T>>,
+) -> Result<T> {
+    let config = watcher::Config::default().fields(&format!("metadata.name={name}")).timeout(45);
+    let mut events = pin!(watcher(api.clone(), config));
+    let mut listed = None;
+    while let Some(event) = events.try_next().await? {
+        let object = match event {
+            Event::Init => continue,
+            Event::InitApply(object) => {
+                listed = Some(object);
+                continue;
+            }
+            Event::InitDone => listed.take(),
+            Event::Apply(object) => Some(object),
+            Event::Delete(_) => None,
+        };
+        match judge(object.as_ref())? {
+            Seen::Ready(value) => return Ok(value),
+            Seen::Waiting(what) => progress.waiting(what),
+        }
+    }
+    Err(Reason::ApiUnavailable.temporary(format!("the watch on {name} ended")))
+}
+
+/// Waits until the object with this UID no longer exists. Another of the same name may.
+pub async fn gone<K: Object>(progress: &Progress, api: &Api<K>, what: &str, name: &str, uid: &str) -> Result<()> {
+    until(progress, api, name, |object| {
+        Ok(match object.filter(|object| object.meta().uid.as_deref() == Some(uid)).map(ResourceExt::finalizers) {
+            None => Seen::Ready(()),
+            Some([]) => Seen::Waiting(format!("{what} {name} to go")),
+            Some(finalizers) => Seen::Waiting(format!("{what} {name} to go (held by {})", finalizers.join(", "))),
+        })
+    })
+    .await
+}
+
+/// Why a pod is not running well, in the cluster's words, or else its phase.
+pub fn pod_state(pod: &Pod) -> String {
+    let status = pod.status.clone().unwrap_or_default();
+    let containers = status.init_container_statuses.into_iter().chain(status.container_statuses).flatten();
+    let mut waiting =
+        containers.filter_map(|container| container.state?.waiting).map(|state| (state.reason, state.message));
+    let unscheduled =
+        status.conditions.into_iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False");
+    let cause = unscheduled.map(|condition| (condition.reason, condition.message)).or_else(|| waiting.next());
+    match cause.unwrap_or((status.reason.or(status.phase), status.message)) {
+        (Some(reason), Some(message)) => format!("{reason}: {message}"),
+        (reason, message) => reason.or(message).unwrap_or_else(|| "Pending".into()),
+    }
+}

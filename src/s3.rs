@@ -1,0 +1,213 @@
+//! A prefix in an S3 bucket, read and written as streams.
+
+mod connect;
+mod download;
+mod error;
+mod upload;
+
+use aws_sdk_s3::Client;
+use aws_sdk_s3::types::ServerSideEncryption;
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use k8s_openapi::jiff::Timestamp;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub use self::connect::{Credentials, Endpoint};
+pub use self::download::{Download, Link};
+use self::error::{failure, is_missing};
+use crate::failure::{Reason, Result};
+
+/// Requests for small objects that are under way at once.
+pub const CONCURRENCY: usize = 32;
+/// Of the JSON objects that are read whole.
+const MAX_JSON_BYTES: i64 = 64 << 20;
+
+/// `s3://bucket/prefix`, the prefix with no slash at either end.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
+pub struct Address {
+    pub bucket: String,
+    pub prefix: String,
+}
+
+impl Address {
+    pub fn new(bucket: &str, prefix: &str) -> Self {
+        Self { bucket: bucket.trim_matches('/').to_owned(), prefix: prefix.trim_matches('/').to_owned() }
+    }
+
+    /// The error does not quote the text, which may come from a Secret.
+    pub fn parse(url: &str) -> Result<Self, String> {
+        let (_, path) = url.trim().split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("s3")).unzip();
+        let (bucket, prefix) = path.map(|path| path.split_once('/').unwrap_or((path, ""))).unwrap_or_default();
+        let is_bucket = !bucket.is_empty() && bucket.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c));
+        if is_bucket { Ok(Self::new(bucket, prefix)) } else { Err("must have the form s3://bucket/prefix".into()) }
+    }
+
+    pub fn key(&self, path: &str) -> String {
+        if self.prefix.is_empty() { path.to_owned() } else { format!("{}/{path}", self.prefix) }
+    }
+}
+
+impl std::fmt::Display for Address {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "s3://{}/{}", self.bucket, self.prefix)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Encryption {
+    pub algorithm: Option<String>,
+    pub kms_key: Option<String>,
+}
+
+/// One version of an object.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
+pub struct Object {
+    /// Below the prefix.
+    pub path: String,
+    pub size: u64,
+    pub etag: String,
+}
+
+/// Every path is relative to the address's prefix.
+#[derive(Clone)]
+pub struct Bucket {
+    pub address: Address,
+    endpoint: Endpoint,
+    client: Client,
+    encryption: Encryption,
+}
+
+impl Bucket {
+    pub fn open(address: Address, endpoint: Endpoint, encryption: Encryption) -> Result<Self> {
+        Ok(Self { client: endpoint.client()?, address, endpoint, encryption })
+    }
+
+    /// Another prefix of the same bucket.
+    pub fn at(&self, prefix: &str) -> Self {
+        Self { address: Address::new(&self.address.bucket, prefix), ..self.clone() }
+    }
+
+    pub fn url(&self, path: &str) -> String {
+        format!("s3://{}/{}", self.address.bucket, self.address.key(path))
+    }
+
+    /// Every object below `folder`, which is empty or ends with a slash.
+    pub async fn list(&self, folder: &str) -> Result<Vec<Object>> {
+        let request = self.client.list_objects_v2().bucket(&self.address.bucket).prefix(self.address.key(folder));
+        let mut pages = request.into_paginator().send();
+        let mut objects = Vec::new();
+        while let Some(page) = pages.try_next().await.map_err(|error| failure("list", &self.url(folder), error))? {
+            objects.extend(page.contents().iter().filter_map(|object| {
+                let path = object.key()?.strip_prefix(&self.address.key("")).filter(|path| !path.ends_with('/'))?;
+                Some(Object { path: path.to_owned(), size: object.size()? as u64, etag: object.e_tag()?.to_owned() })
+            }));
+        }
+        Ok(objects)
+    }
+
+    /// The paths of the first few objects below `folder`.
+    pub async fn sample(&self, folder: &str) -> Result<Vec<String>> {
+        let request = self.client.list_objects_v2().bucket(&self.address.bucket).prefix(self.address.key(folder));
+        let page = request.max_keys(20).send().await.map_err(|error| failure("list", &self.url(folder), error))?;
+        let paths = page.contents().iter().filter_map(|object| object.key()?.strip_prefix(&self.address.key("")));
+        Ok(paths.map(str::to_owned).collect())
+    }
+
+    pub async fn head(&self, path: &str) -> Result<Option<Object>> {
+        match self.client.head_object().bucket(&self.address.bucket).key(self.address.key(path)).send().await {
+            Ok(head) => {
+                let (size, etag) = (head.content_length.unwrap_or(0) as u64, head.e_tag.unwrap_or_default());
+                Ok(Some(Object { path: path.to_owned(), size, etag }))
+            }
+            Err(error) if is_missing(&error) => Ok(None),
+            Err(error) => Err(failure("find", &self.url(path), error)),
+        }
+    }
+
+    pub async fn get_json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        let url = self.url(path);
+        let answer =
+            match self.client.get_object().bucket(&self.address.bucket).key(self.address.key(path)).send().await {
+                Err(error) if is_missing(&error) => return Ok(None),
+                answer => answer.map_err(|error| failure("read", &url, error))?,
+            };
+        if answer.content_length > Some(MAX_JSON_BYTES) {
+            return Err(Reason::UnreadableData.failed(format!("{url} is larger than the limit of 64 MiB")));
+        }
+        let body = answer.body.collect().await.map_err(|error| error::broken(&url, &error))?;
+        let parsed = serde_json::from_slice(&body.into_bytes());
+        parsed.map(Some).map_err(|error| Reason::UnreadableData.failed(format!("{url} cannot be read: {error}")))
+    }
+
+    /// Every object below `folder` whose name has this ending, less those that are deleted meanwhile.
+    pub async fn get_all_json<T: DeserializeOwned>(&self, folder: &str, ending: &str) -> Result<Vec<T>> {
+        let objects = self.list(folder).await?.into_iter().filter(|object| object.path.ends_with(ending));
+        let reads = stream::iter(objects).map(async |object| self.get_json(&object.path).await);
+        reads.buffer_unordered(CONCURRENCY).try_filter_map(async |read| Ok(read)).try_collect().await
+    }
+
+    pub async fn put_json(&self, path: &str, value: &impl Serialize) -> Result<()> {
+        let request = self.client.put_object().bucket(&self.address.bucket).key(self.address.key(path));
+        request
+            .set_server_side_encryption(self.encryption_algorithm())
+            .set_ssekms_key_id(self.encryption.kms_key.clone())
+            .content_type("application/json")
+            .body(Bytes::from(serde_json::json!(value).to_string()).into())
+            .send()
+            .await
+            .map_err(|error| failure("write", &self.url(path), error))?;
+        Ok(())
+    }
+
+    pub async fn delete(&self, path: &str) -> Result<()> {
+        match self.client.delete_object().bucket(&self.address.bucket).key(self.address.key(path)).send().await {
+            Err(error) if !is_missing(&error) => Err(failure("delete", &self.url(path), error)),
+            _ => Ok(()),
+        }
+    }
+
+    fn encryption_algorithm(&self) -> Option<ServerSideEncryption> {
+        let kms = self.encryption.kms_key.as_ref().map(|_| ServerSideEncryption::AwsKms);
+        kms.or_else(|| self.encryption.algorithm.as_deref().map(ServerSideEncryption::from))
+    }
+}
+
+/// The version of a JSON object that we store. Reading fails on a later one, so that it is never half understood.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, serde::Deserialize)]
+#[serde(try_from = "u32", into = "u32")]
+pub struct Format<const VERSION: u32>;
+
+impl<const VERSION: u32> TryFrom<u32> for Format<VERSION> {
+    type Error = String;
+
+    fn try_from(found: u32) -> Result<Self, String> {
+        let newer = || format!("it has format {found}, and this release reads {VERSION}; use a later release");
+        (found == VERSION).then_some(Self).ok_or_else(newer)
+    }
+}
+
+impl<const VERSION: u32> From<Format<VERSION>> for u32 {
+    fn from(_: Format<VERSION>) -> Self {
+        VERSION
+    }
+}
+
+/// Now, to the millisecond: the precision at which times are stored and listed.
+pub fn now() -> Timestamp {
+    Timestamp::from_millisecond(Timestamp::now().as_millisecond()).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn addresses_are_read_with_or_without_slashes() {
+        assert_eq!(Address::parse(" S3://b/x/y/\n").unwrap().key("k"), "x/y/k");
+        assert_eq!(Address::parse("s3://b").unwrap().key("k"), "k");
+        for wrong in ["b/x", "https://b/x", "s3:///x", "s3://key:secret@b/x"] {
+            assert_eq!(Address::parse(wrong), Err("must have the form s3://bucket/prefix".into()));
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Documents into checked types, with every problem reported at once.
+
+mod etcd;
+mod fields;
+mod protection;
+mod selector;
+mod values;
+
+use serde_json::Value;
+
+pub use self::etcd::{EtcdAction, EtcdRequest, EtcdSettings, Reference, Restore, Snapshot};
+use self::fields::{Fields, Problems};
+pub use self::protection::{CaptureGroup, ExistingPolicy, Filter, Protection, RecoverStep};
+pub use self::values::{parse_duration, parse_flag, parse_time};
+use crate::failure::{Failure, Reason, Result};
+use crate::yaml;
+
+/// No ConfigMap holds more.
+pub const MAX_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Document {
+    pub name: String,
+    pub namespace: Option<String>,
+    pub body: Body,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Body {
+    Protection(Protection),
+    Etcd(EtcdRequest),
+}
+
+const PROTECTION: (&str, &str) = ("VolumeReplicationGroup", "ramendr.openshift.io/v1alpha1");
+const ETCD: (&str, &str) = ("EtcdOpsRequest", "ops.kubedb.com/v1alpha1");
+
+/// The documents of our kinds in `text`, of which there must be one at least. Others may stand beside them.
+pub fn parse(text: &str) -> Result<Vec<Document>> {
+    if text.len() > MAX_BYTES {
+        return Err(invalid("the file is larger than the limit of 1 MiB"));
+    }
+    let values = yaml::documents(text).map_err(|error| invalid(format!("the file is not valid YAML: {error}")))?;
+    let values: Vec<&Value> = values.iter().flat_map(unlisted).collect();
+    let mut documents = Vec::new();
+    let mut problems = Vec::new();
+    for (index, value) in values.iter().enumerate() {
+        let found = Problems::default();
+        documents.extend(read(value, &found));
+        let place = if values.len() > 1 { format!("document {}: ", index + 1) } else { String::new() };
+        problems.extend(found.into_lines().map(|problem| format!("{place}{problem}")));
+    }
+    match problems.as_slice() {
+        [] if documents.is_empty() => Err(invalid(format!("the file holds no {} and no {}", PROTECTION.0, ETCD.0))),
+        [] => Ok(documents),
+        [problem] => Err(invalid(problem)),
+        _ => {
+            let shown = problems[..problems.len().min(50)].join("\n  ");
+            Err(invalid(format!("the file has {} problems:\n  {shown}", problems.len())))
+        }
+    }
+}
+
+fn invalid(message: impl std::fmt::Display) -> Failure {
+    Reason::InvalidDocument.refused(message)
+}
+
+/// The items of a list as `kubectl get -o yaml` prints it, or else the value itself.
+fn unlisted(value: &Value) -> &[Value] {
+    value["items"].as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
+}
+
+fn read(value: &Value, problems: &Problems) -> Option<Document> {
+    let mut top = Fields::new(value, problems);
+    let kind = top.required("kind").text()?;
+    let (kind, api_version) = [PROTECTION, ETCD].into_iter().find(|(ours, _)| ours.eq_ignore_ascii_case(&kind))?;
+    top.get("apiVersion").choice(&[(api_version, ())]);
+    top.accept(&["status"]);
+
+    let mut metadata = top.required("metadata").fields();
+    let name = metadata.required("name").name().unwrap_or_default();
+    let namespace = metadata.get("namespace").namespace();
+    metadata.accept(&[
+        "annotations",
+        "creationTimestamp",
+        "deletionGracePeriodSeconds",
+        "deletionTimestamp",
+        "finalizers",
+        "generateName",
+        "generation",
+        "labels",
+        "managedFields",
+        "ownerReferences",
+        "resourceVersion",
+        "selfLink",
+        "uid",
+    ]);
+    metadata.finish();
+
+    let body = if kind == ETCD.0 {
+        etcd::read(top.required("spec").fields()).map(Body::Etcd)
+    } else {
+        Some(Body::Protection(protection::read(top.get("spec").fields())))
+    };
+    top.finish();
+    Some(Document { name, namespace, body: body? })
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,142 @@
+//! Velero's objects, and what their status means.
+
+use kube::Api;
+use kube::api::DynamicObject;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Velero;
+use crate::engine::Request;
+use crate::failure::{Result, some_of};
+use crate::k8s::{self, Kind, Seen};
+use crate::spec::Filter;
+
+pub const BACKUP: Kind = Kind::new("velero.io", "v1", "Backup", "backups");
+pub const RESTORE: Kind = Kind::new("velero.io", "v1", "Restore", "restores");
+pub const LOCATION: Kind = Kind::new("velero.io", "v1", "BackupStorageLocation", "backupstoragelocations");
+const DELETION: Kind = Kind::new("velero.io", "v1", "DeleteBackupRequest", "deletebackuprequests");
+
+/// How often one run tries again after an attempt was spoiled through no fault of its own.
+pub const MAX_SETBACKS: u32 = 3;
+
+/// How a Backup or Restore has ended.
+#[derive(Debug, PartialEq, Eq)]
+pub enum End {
+    Completed,
+    /// Its errors are in its results file.
+    PartiallyFailed,
+    /// Through no fault of its own, so that another attempt may well succeed.
+    Lost(String),
+    Failed(String),
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    phase: String,
+    failure_reason: String,
+    validation_errors: Vec<String>,
+    progress: Items,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Items {
+    total_items: u64,
+    #[serde(alias = "itemsBackedUp", alias = "itemsRestored")]
+    done: u64,
+}
+
+impl Status {
+    /// Any phase that is not known to be final means waiting: Velero keeps adding them.
+    fn end(&self) -> Option<End> {
+        let why = some_of(self.validation_errors.iter().chain([&self.failure_reason]).filter(|why| !why.is_empty()));
+        let said = format!("{}: {why}", self.phase);
+        Some(match self.phase.as_str() {
+            "Completed" => End::Completed,
+            "PartiallyFailed" => End::PartiallyFailed,
+            "Failed" if why.contains("server starting") => End::Lost(said),
+            // A Restore can reach Velero before the Backup that we have just imported does.
+            "FailedValidation" if why.to_lowercase().contains("error retrieving backup") => End::Lost(said),
+            "Failed" | "FailedValidation" => End::Failed(said),
+            "Deleting" => End::Lost("being deleted".into()),
+            _ => return None,
+        })
+    }
+}
+
+/// Sets the scope and the selectors, which Backups and Restores spell alike.
+pub fn apply_filter(spec: &mut Value, filter: &Filter) {
+    spec["includeClusterResources"] = filter.cluster_scoped.into();
+    match filter.selectors.as_slice() {
+        [] => {}
+        [only] => spec["labelSelector"] = json!(only),
+        several => spec["orLabelSelectors"] = json!(several),
+    }
+}
+
+impl Velero {
+    pub(super) fn api(&self, kind: &Kind) -> Api<DynamicObject> {
+        self.cluster.dynamic_api(kind, &self.namespace)
+    }
+
+    pub(super) async fn await_end(&self, kind: &Kind, name: &str) -> Result<End> {
+        let what = format!("{} {}/{name}", kind.name, self.namespace);
+        k8s::until(&self.cluster.progress, &self.api(kind), name, |object| {
+            let Some(object) = object else { return Ok(Seen::Ready(End::Lost("deleted".into()))) };
+            let status: Option<Status> = k8s::from_json(&what, &object.data["status"])?;
+            let status = status.unwrap_or_default();
+            let Items { done, total_items } = status.progress;
+            Ok(match (status.end(), status.phase.as_str()) {
+                (Some(end), _) => Seen::Ready(end),
+                (None, "" | "New") => Seen::Waiting(format!("{what} (New: Velero is busy, or not running)")),
+                (None, phase) => Seen::Waiting(format!("{what} ({phase}, {done} of {total_items} items)")),
+            })
+        })
+        .await
+    }
+
+    /// Has Velero delete a Backup with its files. Gives Velero's reasons if it will not.
+    pub(super) async fn delete_backup(&self, name: &str, uid: &str, request: &Request) -> Result<Option<String>> {
+        let (progress, deletions) = (&self.cluster.progress, self.api(&DELETION));
+        let deletion = DELETION.object(k8s::own_metadata(name, request), json!({"spec": {"backupName": name}}));
+        k8s::create_own(&deletions, &deletion).await?;
+        let refused = k8s::until(progress, &deletions, name, |deletion| {
+            let errors = deletion.and_then(|deletion| deletion.data["status"]["errors"].as_array());
+            Ok(match errors.filter(|errors| !errors.is_empty()) {
+                Some(errors) => Seen::Ready(some_of(errors)),
+                None => Seen::Waiting(format!("Velero to delete the Backup {name}")),
+            })
+        });
+        let backups = self.api(&BACKUP);
+        tokio::select! {
+            gone = k8s::gone(progress, &backups, "the Backup", name, uid) => gone.map(|()| None),
+            errors = refused => {
+                k8s::delete_own(&deletions, name, request).await?;
+                errors.map(Some)
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn end(status: Value) -> Option<End> {
+        Status::deserialize(status).unwrap().end()
+    }
+
+    #[test]
+    fn r10_only_final_phases_end_the_wait() {
+        let waiting = "New Queued ReadyToStart InProgress WaitingForPluginOperations \
+            WaitingForPluginOperationsPartiallyFailed Finalizing FinalizingPartiallyFailed InventedTomorrow";
+        for phase in waiting.split(' ').chain([""]) {
+            assert_eq!(end(json!({"phase": phase})), None, "{phase}");
+        }
+        assert_eq!(end(json!({"phase": "Completed"})), Some(End::Completed));
+        assert_eq!(end(json!({"phase": "PartiallyFailed"})), Some(End::PartiallyFailed));
+        let invalid = end(json!({"phase": "FailedValidation", "validationErrors": ["a", "b"]}));
+        assert_eq!(invalid, Some(End::Failed("FailedValidation: a, b".into())));
+    }
+}

@@ -1,0 +1,216 @@
+//! `capture`: one verified Backup for each group, in order, then the foundation, then the manifest.
+
+mod live;
+mod take;
+
+use std::collections::BTreeMap;
+
+use futures::future::try_join_all;
+use itertools::Itertools;
+use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
+
+use self::live::Selection;
+use super::archive::ObjectId;
+use super::location::Location;
+use super::manifest::StoredBackup;
+use super::{Application, Manifest, Sets, Velero, catalog, recover, stored};
+use crate::engine::{Journal, Operation, Plan, Request, Step, Summary};
+use crate::failure::{Reason, Result};
+use crate::k8s::{self, ResourceType};
+use crate::spec::{CaptureGroup, Protection};
+use crate::{names, s3};
+
+pub struct Capture {
+    velero: Velero,
+    application: Application,
+    groups: Vec<CaptureGroup>,
+    protection: Protection,
+    request: Request,
+    location: OnceCell<Location>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Choices {
+    nonce: String,
+    location: String,
+    namespace_uid: String,
+    recovered_from: Vec<String>,
+    types: Vec<ResourceType>,
+    /// By the index of the group, with the foundation last: how many Backups have been rejected.
+    attempts: BTreeMap<usize, u32>,
+    taken: BTreeMap<usize, StoredBackup>,
+    time: Option<Timestamp>,
+}
+
+impl Choices {
+    fn accept(&mut self, index: usize, backup: StoredBackup) {
+        self.taken.insert(index, backup);
+        self.time = Some(s3::now());
+    }
+}
+
+impl Capture {
+    pub fn new(velero: Velero, application: Application, protection: Protection, id: String) -> Self {
+        let groups = protection.groups();
+        let request = super::request("capture", id, &application, &(&groups, &velero.location));
+        Self { velero, application, groups, protection, request, location: OnceCell::new() }
+    }
+
+    pub fn request(&self) -> Request {
+        self.request.clone()
+    }
+
+    async fn location(&self, choices: &Choices) -> Result<&Location> {
+        self.location.get_or_try_init(|| self.velero.chosen_location(&choices.location)).await
+    }
+
+    async fn namespace_uid(&self) -> Result<String> {
+        let name = &self.application.namespace;
+        let namespace = self.velero.cluster.global_api::<Namespace>().get_metadata_opt(name).await?;
+        let Some(namespace) = namespace.filter(|namespace| namespace.metadata.deletion_timestamp.is_none()) else {
+            let missing = Reason::NotFound.failed(format!("the namespace {name} does not exist, or is being deleted"));
+            return Err(missing.hint("Correct the document's metadata.namespace, or --namespace."));
+        };
+        if namespace.labels().get(k8s::EXCLUDE_FROM_BACKUP).is_some_and(|value| value == "true") {
+            let excluded = format!("the namespace {name} has the label {}", k8s::EXCLUDE_FROM_BACKUP);
+            return Err(Reason::NothingSelected.failed(excluded).hint("Remove the label: Velero will not back it up."));
+        }
+        Ok(k8s::uid_of(&namespace))
+    }
+
+    fn selection<'a>(&'a self, group: &'a CaptureGroup, types: &'a [ResourceType]) -> Result<Selection<'a>> {
+        let types = catalog::select(types, &group.filter)
+            .map_err(|failure| failure.context(format!("group '{}'", group.name)))?;
+        Ok(Selection { namespace: &self.application.namespace, types, filter: &group.filter })
+    }
+
+    async fn check_group(&self, group: &CaptureGroup, types: &[ResourceType]) -> Result<()> {
+        let selection = self.selection(group, types)?;
+        let must_match = !group.filter.selectors.is_empty() && !group.allow_empty;
+        if must_match && selection.list(&self.velero.cluster).await?.objects.is_empty() {
+            let empty =
+                Reason::NothingSelected.refused(format!("the selector of group '{}' matches no object", group.name));
+            return Err(empty.hint("Correct it, or set allowEmpty: true on the group."));
+        }
+        Ok(())
+    }
+
+    async fn take_group(&self, journal: &Journal<Choices>, index: usize) -> Result<()> {
+        let (choices, group) = (journal.choices(), &self.groups[index]);
+        let subject = take::Subject::Group(self.selection(group, &choices.types)?);
+        self.take(journal, index, group, &subject).await
+    }
+
+    /// Taken last, when it is known which custom types the groups hold, and restored first.
+    async fn take_foundation(&self, journal: &Journal<Choices>) -> Result<()> {
+        let choices = journal.choices();
+        let definitions = self.velero.cluster.global_api::<CustomResourceDefinition>();
+        let held =
+            choices.taken.values().flat_map(|backup| backup.objects.keys()).filter(|name| name.contains('.')).unique();
+        let found = try_join_all(held.map(|name| definitions.get_metadata_opt(name))).await?;
+        let custom = found.iter().flatten().map(ResourceExt::name_any).collect_vec();
+        let needed = custom.iter().map(|name| ObjectId::new(catalog::DEFINITIONS, None, name));
+        let needed = needed.chain([ObjectId::new(catalog::NAMESPACES, None, &self.application.namespace)]).collect();
+        let group = CaptureGroup { name: "foundation".into(), ..CaptureGroup::default() };
+        self.take(journal, self.groups.len(), &group, &take::Subject::Foundation { custom, needed }).await
+    }
+
+    fn manifest(&self, choices: &Choices) -> Option<Manifest> {
+        Some(Manifest {
+            format: s3::Format,
+            request_id: self.request.id.clone(),
+            meaning: self.request.meaning.clone(),
+            namespace: self.application.namespace.clone(),
+            name: self.application.name.clone(),
+            namespace_uid: choices.namespace_uid.clone(),
+            recovered_from: choices.recovered_from.clone(),
+            time: choices.time?,
+            foundation: choices.taken.get(&self.groups.len())?.clone(),
+            groups: (0..self.groups.len()).map(|index| choices.taken.get(&index).cloned()).collect::<Option<_>>()?,
+            types: choices.types.clone(),
+        })
+    }
+
+    /// The one write that makes the set exist. Before it, a crash leaves only Backups that nothing refers to.
+    async fn commit(&self, journal: &Journal<Choices>) -> Result<()> {
+        let choices = journal.choices();
+        let manifest =
+            self.manifest(&choices).ok_or_else(|| Reason::UnreadableData.failed("the record lacks a Backup"))?;
+        let bucket = &self.location(&choices).await?.bucket;
+        // A request may be resumed long after its first Backups were verified.
+        let start_anew = "These Backups no longer make a set. Capture again with a new request id.";
+        let found = try_join_all(manifest.backups().map(|backup| stored::find(bucket, backup))).await;
+        found
+            .map_err(|failure| if failure.reason == Reason::SetDamaged { failure.hint(start_anew) } else { failure })?;
+        if self.namespace_uid().await? != choices.namespace_uid {
+            return Err(Reason::TargetChanged
+                .failed("the namespace has been replaced since this request began")
+                .hint(start_anew));
+        }
+        Sets::new(bucket.clone(), &self.application).commit(&manifest).await
+    }
+}
+
+impl Operation for Capture {
+    type Choices = Choices;
+
+    async fn plan(&self) -> Result<Plan<Choices>> {
+        let cluster = &self.velero.cluster;
+        let names = self.groups.iter().map(|group| group.name.as_str()).collect_vec();
+        if let Some(problem) = self.protection.recover_order.iter().find_map(|step| step.group_among(&names).err()) {
+            let useless = Reason::InvalidDocument.refused(format!("recoverOrder could not use this set: {problem}"));
+            return Err(useless.hint("Add the captureOrder that it refers to."));
+        }
+        let (location, types) = tokio::try_join!(self.velero.find_location(), k8s::discover(&cluster.client))?;
+        if let Some(set) = Sets::new(location.bucket.clone(), &self.application).get(&self.request.id).await? {
+            self.request.check_meaning(&set.meaning)?;
+            return Ok(Plan::DoneBefore(set.summary()));
+        }
+        if location.read_only {
+            let read_only =
+                Reason::LocationUnusable.refused(format!("the storage location {} is ReadOnly", location.name));
+            return Err(read_only.hint("Name another with --storage-location."));
+        }
+        let namespace_uid = self.namespace_uid().await?;
+        for group in &self.groups {
+            self.check_group(group, &types).await?;
+        }
+        self.velero.require_available(&location.name).await?;
+        let choices = Choices {
+            nonce: names::random(),
+            location: location.name.clone(),
+            recovered_from: recover::origins(&self.velero, &self.application, &namespace_uid).await?,
+            namespace_uid,
+            types,
+            attempts: BTreeMap::new(),
+            taken: BTreeMap::new(),
+            time: None,
+        };
+        self.location.set(location).ok();
+        Ok(Plan::Run(choices))
+    }
+
+    fn steps<'a>(&'a self, journal: &'a Journal<Choices>) -> Vec<Step<'a>> {
+        let groups = self.groups.iter().enumerate().map(|(index, CaptureGroup { name, .. })| {
+            let summary = format!("back up the group '{name}', and verify it in S3");
+            Step::new(format!("Backup--{name}"), summary, async move || self.take_group(journal, index).await)
+        });
+        let foundation = "back up the Namespace and the definitions that the groups need";
+        let last = [
+            Step::new("BackupFoundation", foundation, async || self.take_foundation(journal).await),
+            Step::new("Commit", "write the set's manifest", async || self.commit(journal).await),
+        ];
+        groups.chain(last).collect()
+    }
+
+    fn summary(&self, choices: &Choices) -> Summary {
+        let begun = || Summary::new(format!("set '{}' of {}", self.request.id, self.application.target()));
+        self.manifest(choices).map_or_else(begun, |manifest| manifest.summary())
+    }
+}

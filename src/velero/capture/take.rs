@@ -1,0 +1,217 @@
+//! Taking one Backup until it can be trusted.
+//!
+//! The attempt's number is recorded, and gives the Backup its name, so a run after a crash finds and adopts the Backup.
+//! A rejected attempt is counted before anything else happens, and is deleted before the next is made.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use itertools::Itertools;
+use kube::ResourceExt;
+use kube::api::DynamicObject;
+use serde_json::json;
+
+use super::live::{Live, Selection};
+use super::{Capture, Choices};
+use crate::engine::Journal;
+use crate::failure::{Failure, Reason, Result, some_of};
+use crate::k8s;
+use crate::retry::Pauses;
+use crate::spec::CaptureGroup;
+use crate::velero::api::{BACKUP, End, MAX_SETBACKS, apply_filter};
+use crate::velero::archive::ObjectId;
+use crate::velero::catalog::NAMESPACES;
+use crate::velero::location::Location;
+use crate::velero::manifest::StoredBackup;
+use crate::velero::stored;
+
+/// Velero has no "never". Left to its TTL, it would delete a set group by group, even the last good one.
+const CENTURY: &str = "876000h";
+/// Velero looks for new types every five minutes. After two such looks, waiting is not the cure.
+const DISCOVERY_PATIENCE: Duration = Duration::from_secs(11 * 60);
+
+pub enum Subject<'a> {
+    Group(Selection<'a>),
+    /// Velero adds the definition of each custom type of which a Backup holds an object, and only those.
+    Foundation {
+        custom: Vec<String>,
+        needed: BTreeSet<ObjectId>,
+    },
+}
+
+enum Rejection {
+    /// It holds no object of these types, although they have some.
+    Undiscovered(String),
+    Setback(Failure),
+    Bad(Failure),
+}
+
+impl Capture {
+    pub(super) async fn take(
+        &self,
+        journal: &Journal<Choices>,
+        index: usize,
+        group: &CaptureGroup,
+        subject: &Subject<'_>,
+    ) -> Result<()> {
+        let choices = journal.choices();
+        let (location, progress) = (self.location(&choices).await?, &self.velero.cluster.progress);
+        let name_of = |attempt| self.application.attempt_name(&group.name, &choices.nonce, index, attempt);
+        let (started, mut setbacks) = (std::time::Instant::now(), 0);
+        let mut pauses = Pauses::between(Duration::from_secs(1), Duration::from_secs(15));
+        loop {
+            let attempt = journal.choices().attempts.get(&index).copied().unwrap_or(0);
+            if attempt > 0 {
+                self.discard(location, &name_of(attempt - 1)).await?;
+            }
+            let rejection = match self.attempt(&choices, &name_of(attempt), group, subject).await? {
+                Ok(backup) => return journal.choose(|choices| choices.accept(index, backup)).await,
+                Err(rejection) => rejection,
+            };
+            journal.choose(|choices| *choices.attempts.entry(index).or_default() += 1).await?;
+            match rejection {
+                Rejection::Undiscovered(types) if started.elapsed() < DISCOVERY_PATIENCE => {
+                    progress.waiting(format_args!(
+                        "Velero to discover {types}, which it does every 5 minutes and at its start"
+                    ));
+                    pauses.pause().await;
+                }
+                Rejection::Undiscovered(types) => {
+                    let blind =
+                        Reason::BackupIncomplete.failed(format!("Velero keeps leaving out every object of {types}"));
+                    return Err(blind.hint("See Velero's log for discovery errors, or exclude the type."));
+                }
+                Rejection::Setback(failure) if setbacks < MAX_SETBACKS => {
+                    tracing::warn!("{failure}; taking it again");
+                    setbacks += 1;
+                }
+                Rejection::Setback(failure) | Rejection::Bad(failure) => return Err(failure),
+            }
+        }
+    }
+
+    async fn attempt(
+        &self,
+        choices: &Choices,
+        name: &str,
+        group: &CaptureGroup,
+        subject: &Subject<'_>,
+    ) -> Result<Result<StoredBackup, Rejection>> {
+        let (velero, location) = (&self.velero, self.location(choices).await?);
+        let before = self.start(location, name, subject).await?;
+
+        let logs = format!("See `velero -n {} backup logs {name}`.", velero.namespace);
+        let failed = |how: String| Reason::BackupFailed.failed(format!("the Backup {name} is {how}")).hint(&logs);
+        let is_partial = match velero.await_end(&BACKUP, name).await? {
+            End::Completed => false,
+            End::Lost(how) => return Ok(Err(Rejection::Setback(failed(how)))),
+            End::Failed(how) => return Ok(Err(Rejection::Bad(failed(how)))),
+            End::PartiallyFailed => {
+                let errors = some_of(stored::backup_results(&location.bucket, name).await?.errors.lines());
+                let partial = failed(format!("PartiallyFailed: {errors}"));
+                if !group.allow_partial {
+                    let hint = format!("{logs} To accept this, set allowPartial: true on the group.");
+                    return Ok(Err(Rejection::Bad(partial.hint(hint))));
+                }
+                velero.cluster.progress.note(partial);
+                true
+            }
+        };
+
+        let backup = velero.api(&BACKUP).get(name).await?;
+        let (files, held) =
+            match stored::inspect(&location.bucket, &backup, &choices.types, &velero.cluster.progress).await {
+                Err(failure) if failure.reason == Reason::SetDamaged => {
+                    return Ok(Err(Rejection::Bad(
+                        failure.context(format!("the Backup {name} is not usable")).hint(&logs),
+                    )));
+                }
+                inspected => inspected?,
+            };
+        let objects = held.iter().counts_by(|id| id.type_name.clone()).into_iter().collect();
+        let stored = StoredBackup { group: group.name.clone(), name: name.to_owned(), objects, files };
+
+        let missing = match subject {
+            Subject::Foundation { needed, .. } => needed.difference(&held).cloned().collect(),
+            Subject::Group(selection) => {
+                let absent = before.objects.iter().filter(|(id, _)| !held.contains(id)).collect();
+                selection.survivors(&velero.cluster, absent).await?
+            }
+        };
+        if missing.is_empty() {
+            return Ok(Ok(stored));
+        }
+        let incomplete =
+            Reason::BackupIncomplete.failed(format!("the Backup {name} lacks {}", some_of(&missing))).hint(&logs);
+        let unseen = missing.iter().map(|id| &id.type_name).dedup().filter(|of| !stored.objects.contains_key(*of));
+        Ok(match (subject, some_of(unseen)) {
+            (Subject::Foundation { .. }, _) => Err(Rejection::Bad(incomplete.hint(
+                "A definition is taken only while its type has an object, and only if it is not excluded from backups. \
+                 Capture again with a new request id.",
+            ))),
+            _ if is_partial => {
+                velero.cluster.progress.note(incomplete);
+                Ok(stored)
+            }
+            (_, types) if types.is_empty() => Err(Rejection::Setback(incomplete)),
+            (_, types) => Err(Rejection::Undiscovered(types)),
+        })
+    }
+
+    /// Creates the Backup unless an earlier run has, and gives what was live when it was created.
+    async fn start(&self, location: &Location, name: &str, subject: &Subject<'_>) -> Result<Live> {
+        let (cluster, backups) = (&self.velero.cluster, self.velero.api(&BACKUP));
+        if let Some(own_pod) = cluster.own_pod.as_ref().filter(|pod| pod.namespace() == self.application.namespace) {
+            own_pod.hide_from_velero().await?;
+        }
+        let list = async {
+            match subject {
+                Subject::Group(selection) => selection.list(cluster).await,
+                Subject::Foundation { custom, .. } => {
+                    Ok(Live { types: [custom, &[NAMESPACES.to_owned()][..]].concat(), ..Live::default() })
+                }
+            }
+        };
+        let (mut live, ()) = tokio::try_join!(list, self.velero.require_available(&location.name))?;
+        if live.types.is_empty() {
+            return Err(Reason::UnknownType.failed("the group's types are no longer served"));
+        }
+        let backup = k8s::create_own(&backups, &self.backup(name, location, &live.types, subject)).await?;
+        // For a Backup that we adopt, the list is later than its start.
+        let created = backup.creation_timestamp().map(|time| time.0).unwrap_or_default();
+        live.objects.retain(|_, object| object.created <= created);
+        Ok(live)
+    }
+
+    fn backup(&self, name: &str, location: &Location, types: &[String], subject: &Subject) -> DynamicObject {
+        let mut spec = json!({
+            "includedNamespaces": [self.application.namespace],
+            "includedResources": types,
+            "includeClusterResources": true,
+            "storageLocation": location.name,
+            "ttl": CENTURY,
+            "snapshotVolumes": false,
+            "defaultVolumesToFsBackup": false,
+        });
+        if let Subject::Group(selection) = subject {
+            apply_filter(&mut spec, selection.filter);
+        }
+        BACKUP.object(k8s::own_metadata(name, &self.request), json!({"spec": spec}))
+    }
+
+    /// Velero deletes files by name, so it is asked only if both the Backup and its files are this request's.
+    async fn discard(&self, location: &Location, name: &str) -> Result<()> {
+        let mark = k8s::request_mark(&self.request);
+        let is_ours = |backup: &DynamicObject| k8s::mark_on(backup) == Some(&mark);
+        let Some(backup) = self.velero.api(&BACKUP).get_opt(name).await?.filter(is_ours) else { return Ok(()) };
+        let stored = stored::metadata(&location.bucket, name).await.ok();
+        let refusal = match stored.filter(|stored| stored.as_ref().is_none_or(is_ours)) {
+            Some(_) => self.velero.delete_backup(name, &k8s::uid_of(&backup), &self.request).await?,
+            None => Some("its files cannot be shown to be ours".into()),
+        };
+        if let Some(why) = refusal {
+            self.velero.cluster.progress.note(format_args!("the rejected Backup {name} is not deleted: {why}"));
+        }
+        Ok(())
+    }
+}

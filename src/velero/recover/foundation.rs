@@ -1,0 +1,85 @@
+//! Brings back the Namespace and the definitions, before any object that needs them.
+//!
+//! Left to a later Restore, the Namespace would be created blank, and Velero never updates one that exists.
+
+use std::collections::BTreeMap;
+
+use futures::future::try_join_all;
+use k8s_openapi::api::core::v1::Namespace;
+use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use kube::ResourceExt;
+use kube::api::ObjectMeta;
+use serde_json::json;
+
+use super::plan::PlannedStep;
+use super::{Choices, Recover};
+use crate::engine::Journal;
+use crate::failure::Result;
+use crate::k8s::{self, Seen};
+use crate::spec::Filter;
+use crate::velero::archive::ObjectId;
+use crate::velero::catalog::{DEFINITIONS, NAMESPACES};
+
+impl Recover {
+    pub(super) async fn restore_foundation(&self, journal: &Journal<Choices>) -> Result<()> {
+        let (_, set) = self.checked(&journal.choices()).await?;
+        let (cluster, name) = (&self.velero.cluster, &self.destination.namespace);
+        let (namespaces, definitions) =
+            (cluster.global_api::<Namespace>(), cluster.global_api::<CustomResourceDefinition>());
+
+        let exists = k8s::until(&cluster.progress, &namespaces, name, |namespace| {
+            Ok(match namespace.map(|namespace| namespace.metadata.deletion_timestamp.is_some()) {
+                Some(true) => Seen::Waiting(format!("the old namespace {name} to finish terminating")),
+                state => Seen::Ready(state.is_some()),
+            })
+        });
+        let mut missing =
+            Vec::from_iter((!exists.await?).then(|| ObjectId::new(NAMESPACES, None, &self.source.namespace)));
+        let found = try_join_all(set.definitions.iter().map(|name| definitions.get_metadata_opt(name))).await?;
+        let absent = set.definitions.iter().zip(found).filter(|(_, found)| found.is_none());
+        missing.extend(absent.map(|(name, _)| ObjectId::new(DEFINITIONS, None, name)));
+
+        let step = PlannedStep {
+            group: set.manifest.foundation.group.clone(),
+            backup: set.manifest.foundation.name.clone(),
+            filter: Filter { cluster_scoped: true, ..Filter::default() },
+            objects: missing.into_iter().collect(),
+            ..PlannedStep::default()
+        };
+        self.restore(journal, set.steps.len(), &step).await?;
+        try_join_all(set.definitions.iter().map(|name| {
+            k8s::until(&cluster.progress, &definitions, name, move |definition| {
+                Ok(if definition.is_some_and(is_established) {
+                    Seen::Ready(())
+                } else {
+                    Seen::Waiting(format!("the CustomResourceDefinition {name} to be established"))
+                })
+            })
+        }))
+        .await?;
+
+        let namespace = namespaces.get_metadata(name).await?;
+        if let Some(patch) = lacking(&namespace.metadata, &set.namespace) {
+            k8s::merge(&namespaces, name, patch).await?;
+        }
+        journal.choose(|choices| choices.namespace_uid = namespace.uid()).await
+    }
+}
+
+fn is_established(definition: &CustomResourceDefinition) -> bool {
+    let mut conditions = definition.status.iter().flat_map(|status| &status.conditions).flatten();
+    definition.metadata.deletion_timestamp.is_none()
+        && conditions.any(|it| it.type_ == "Established" && it.status == "True")
+}
+
+/// A patch with the captured labels and annotations that the live Namespace lacks. What it has stays as it is.
+fn lacking(live: &ObjectMeta, captured: &ObjectMeta) -> Option<serde_json::Value> {
+    type Pairs = Option<BTreeMap<String, String>>;
+    fn absent<'a>(live: &Pairs, captured: &'a Pairs) -> BTreeMap<&'a String, &'a String> {
+        captured.iter().flatten().filter(|(key, _)| live.as_ref().is_none_or(|live| !live.contains_key(*key))).collect()
+    }
+    let (labels, annotations) =
+        (absent(&live.labels, &captured.labels), absent(&live.annotations, &captured.annotations));
+    let metadata = json!({"resourceVersion": live.resource_version, "labels": labels, "annotations": annotations});
+    (!labels.is_empty() || !annotations.is_empty()).then(|| json!({"metadata": metadata}))
+}

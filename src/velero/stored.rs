@@ -1,0 +1,232 @@
+//! Velero's files in the bucket, each read once as a stream.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{self, Read};
+
+use flate2::read::MultiGzDecoder;
+use futures::future::try_join_all;
+use itertools::Itertools;
+use kube::api::DynamicObject;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
+
+use super::archive::{self, Contents, ObjectId};
+use super::manifest::{StoredBackup, StoredFile};
+use crate::engine::{Meter, Progress};
+use crate::failure::{Failure, Reason, Result, some_of};
+use crate::k8s::{ResourceType, mark_on};
+use crate::s3::{Bucket, Object};
+
+const METADATA: &str = "velero-backup.json";
+/// Of a list or a results file, unpacked.
+const MAX_JSON_BYTES: u64 = 256 << 20;
+
+/// How much of a Backup to look into. Every byte is hashed at each depth.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Depth {
+    Bytes,
+    /// Every file is unpacked, too.
+    Names,
+    Labels,
+}
+
+#[derive(Default)]
+pub struct Reading {
+    pub files: Vec<StoredFile>,
+    pub contents: Option<Contents>,
+    pub resource_list: Option<ResourceList>,
+}
+
+/// From `group/version/Kind` to names.
+#[derive(Default, Deserialize)]
+pub struct ResourceList(BTreeMap<String, Vec<String>>);
+
+/// The warnings or the errors of a Backup or Restore.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Findings {
+    velero: Vec<String>,
+    cluster: Vec<String>,
+    namespaces: BTreeMap<String, Vec<String>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Results {
+    pub errors: Findings,
+    pub warnings: Findings,
+}
+
+impl Findings {
+    pub fn lines(&self) -> impl Iterator<Item = &str> {
+        self.velero.iter().chain(&self.cluster).chain(self.namespaces.values().flatten()).map(|line| line.trim())
+    }
+}
+
+impl ResourceList {
+    /// Each object, with what a Restore did to it: `created`, `updated`, `skipped` or `failed`.
+    pub fn objects(&self, types: &[ResourceType]) -> impl Iterator<Item = (ObjectId, &str)> {
+        self.0.iter().flat_map(move |(key, names)| {
+            let (group, kind) = match key.split('/').collect_vec()[..] {
+                [group, _, kind] => (group, kind),
+                [.., kind] => ("", kind),
+                [] => ("", ""),
+            };
+            let known = types.iter().find(|known| known.group == group && known.kind == kind);
+            let type_name = known.map_or(key.clone(), ResourceType::name);
+            names.iter().map(move |name| {
+                let (name, action) =
+                    name.strip_suffix(')').and_then(|name| name.rsplit_once('(')).unwrap_or((name, ""));
+                (ObjectId::new(&type_name, None, name), action)
+            })
+        })
+    }
+}
+
+fn folder(backup: &str) -> String {
+    format!("backups/{backup}/")
+}
+
+/// The Backup as Velero stored it, which is all that another cluster ever learns of it.
+pub async fn metadata(bucket: &Bucket, backup: &str) -> Result<Option<DynamicObject>> {
+    bucket.get_json(&format!("{}{METADATA}", folder(backup))).await
+}
+
+pub async fn backup_results(bucket: &Bucket, name: &str) -> Result<Results> {
+    Ok(gzipped_json(bucket, &format!("backups/{name}/{name}-results.gz")).await?.unwrap_or_default())
+}
+
+pub async fn restore_results(bucket: &Bucket, name: &str) -> Result<Results> {
+    Ok(gzipped_json(bucket, &format!("restores/{name}/restore-{name}-results.gz")).await?.unwrap_or_default())
+}
+
+pub async fn restore_list(bucket: &Bucket, name: &str) -> Result<Option<ResourceList>> {
+    gzipped_json(bucket, &format!("restores/{name}/restore-{name}-resource-list.json.gz")).await
+}
+
+async fn gzipped_json<T: DeserializeOwned + Send + 'static>(bucket: &Bucket, path: &str) -> Result<Option<T>> {
+    let Some(object) = bucket.head(path).await? else { return Ok(None) };
+    let parsed = bucket.download(&object).read(&Meter::default(), |source| unpack_json(source)).await?;
+    parsed.map(Some).map_err(|error| damaged(format!("{} cannot be read: {error}", bucket.url(path))))
+}
+
+fn unpack_json<T: DeserializeOwned>(source: &mut dyn Read) -> io::Result<T> {
+    Ok(serde_json::from_reader(io::BufReader::new(MultiGzDecoder::new(source).take(MAX_JSON_BYTES)))?)
+}
+
+/// The files of a Backup, found by listing, as Velero's sync finds them.
+pub async fn list(bucket: &Bucket, backup: &str) -> Result<Vec<Object>> {
+    bucket.list(&folder(backup)).await
+}
+
+pub async fn read(bucket: &Bucket, backup: &str, files: &[Object], depth: Depth, meter: &Meter) -> Result<Reading> {
+    let read_file = async |file: &Object| {
+        let name = file.path.strip_prefix(&folder(backup)).unwrap_or(&file.path).to_owned();
+        let role = name.strip_prefix(backup).unwrap_or(&name).to_owned();
+        let size = file.size;
+        let read = bucket
+            .download(file)
+            .read(meter, move |source| {
+                let mut source = Hashed { source, hash: Sha256::new() };
+                let mut reading = Reading::default();
+                match role.as_str() {
+                    _ if depth == Depth::Bytes => {}
+                    ".tar.gz" => reading.contents = Some(archive::read(&mut source, depth == Depth::Labels)?),
+                    "-resource-list.json.gz" => reading.resource_list = Some(unpack_json(&mut source)?),
+                    // Some stores keep the framing of an upload as if it were data.
+                    _ if role.ends_with(".gz") => _ = io::copy(&mut MultiGzDecoder::new(&mut source), &mut io::sink())?,
+                    _ => {}
+                }
+                io::copy(&mut io::BufReader::with_capacity(256 << 10, &mut source), &mut io::sink())?;
+                reading.files.push(StoredFile { name, size, sha256: hex::encode(source.hash.finalize()) });
+                Ok(reading)
+            })
+            .await?;
+        read.map_err(|error| damaged(format!("{} cannot be unpacked: {error}", bucket.url(&file.path))))
+    };
+    let readings = try_join_all(files.iter().map(read_file)).await?;
+    Ok(readings.into_iter().fold(Reading::default(), |all, one| Reading {
+        files: [all.files, one.files].concat(),
+        contents: all.contents.or(one.contents),
+        resource_list: all.resource_list.or(one.resource_list),
+    }))
+}
+
+/// The files that a manifest names, each of which must be there at its size. Others beside them do no harm.
+pub async fn find(bucket: &Bucket, backup: &StoredBackup) -> Result<Vec<Object>> {
+    let listed = list(bucket, &backup.name).await?;
+    let find = |file: &StoredFile| {
+        let path = format!("{}{}", folder(&backup.name), file.name);
+        match listed.iter().find(|object| object.path == path) {
+            Some(object) if object.size == file.size => Ok(object.clone()),
+            Some(object) => Err(damaged(format!("{} has {} bytes, not {}", bucket.url(&path), object.size, file.size))),
+            None => Err(damaged(format!("{} is not in the bucket", bucket.url(&path)))),
+        }
+    };
+    backup.files.iter().map(find).collect()
+}
+
+/// Reads a committed Backup, and fails unless every byte is what the manifest says.
+pub async fn reread(bucket: &Bucket, backup: &StoredBackup, depth: Depth, meter: &Meter) -> Result<Reading> {
+    let reading = read(bucket, &backup.name, &find(bucket, backup).await?, depth, meter).await?;
+    match backup.files.iter().find(|file| !reading.files.contains(file)) {
+        Some(file) => {
+            let url = bucket.url(&format!("{}{}", folder(&backup.name), file.name));
+            Err(damaged(format!("{url} does not have the SHA-256 that it had when it was captured")))
+        }
+        None => Ok(reading),
+    }
+}
+
+/// Reads a Backup that has just ended, and fails unless another cluster could restore from it.
+pub async fn inspect(
+    bucket: &Bucket,
+    backup: &DynamicObject,
+    types: &[ResourceType],
+    progress: &Progress,
+) -> Result<(Vec<StoredFile>, BTreeSet<ObjectId>)> {
+    let name = backup.metadata.name.as_deref().unwrap_or_default();
+    let url = bucket.url(&folder(name));
+    let (files, stored) = tokio::try_join!(list(bucket, name), metadata(bucket, name))?;
+    let stored = stored.filter(|_| files.iter().any(|file| file.path.ends_with(METADATA)));
+    let stored = stored.ok_or_else(|| damaged(format!("{url} has no {METADATA}")))?;
+    let (phase, stored_phase) = (&backup.data["status"]["phase"], &stored.data["status"]["phase"]);
+    if stored_phase != phase {
+        return Err(damaged(format!(
+            "it is {phase} in the cluster but {stored_phase} in {url}, so its last upload failed"
+        )));
+    }
+    if mark_on(&stored) != mark_on(backup) {
+        return Err(damaged(format!("the files in {url} are another Backup's")));
+    }
+
+    let meter = progress.transfer(format_args!("verifying {url}"), files.iter().map(|file| file.size).sum());
+    let reading = read(bucket, name, &files, Depth::Names, &meter).await?;
+    let held = reading.contents.ok_or_else(|| damaged(format!("{url} has no tarball")))?.objects;
+    let list = reading.resource_list.ok_or_else(|| damaged(format!("{url} has no resource list")))?;
+    let listed: BTreeSet<ObjectId> = list.objects(types).map(|(id, _)| id).collect();
+    // Velero lists an object before it writes it, so after an error the list may name more.
+    let unwritten = listed.difference(&held).filter(|_| phase == "Completed");
+    match some_of(held.difference(&listed).chain(unwritten)) {
+        odd if odd.is_empty() => Ok((reading.files, held)),
+        odd => Err(damaged(format!("the tarball and the resource list in {url} disagree on {odd}"))),
+    }
+}
+
+fn damaged(message: String) -> Failure {
+    Reason::SetDamaged.failed(message)
+}
+
+struct Hashed<R> {
+    source: R,
+    hash: Sha256,
+}
+
+impl<R: Read> Read for Hashed<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let count = self.source.read(buffer)?;
+        self.hash.update(&buffer[..count]);
+        Ok(count)
+    }
+}
