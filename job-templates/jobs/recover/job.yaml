@@ -1,0 +1,38 @@
+# Change the request id to recover again. With the same id, a Job that is made again does nothing.
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: stepback-recover
+  namespace: stepback
+  labels: {velero.io/exclude-from-backup: "true"}
+spec:
+  backoffLimit: 6
+  podFailurePolicy:
+    rules:
+      - {action: Ignore, onPodConditions: [{type: DisruptionTarget}]}
+      # 1 and 2 would only fail again. 75 and signals are retried.
+      - {action: FailJob, onExitCodes: {containerName: stepback, operator: In, values: [1, 2]}}
+  template:
+    metadata:
+      labels: {velero.io/exclude-from-backup: "true"}
+      annotations: {sidecar.istio.io/inject: "false", linkerd.io/inject: disabled}
+    spec:
+      serviceAccountName: stepback-recover
+      restartPolicy: Never
+      enableServiceLinks: false
+      securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
+      containers:
+        - name: stepback
+          image: stepback
+          args: [recover]
+          env:
+            - {name: STEPBACK_SPEC, value: /etc/stepback/request.yaml}
+            - {name: STEPBACK_REQUEST_ID, value: recover-1}
+          resources:
+            requests: {cpu: 50m, memory: 64Mi}
+            limits: {memory: 512Mi}
+          securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+          volumeMounts:
+            - {name: request, mountPath: /etc/stepback, readOnly: true}
+      volumes:
+        - {name: request, configMap: {name: stepback-recover}}

@@ -1,0 +1,8 @@
+# Whoever can create a Velero Restore can make themselves cluster-admin, so the Jobs run apart from any tenant.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: stepback
+  labels:
+    pod-security.kubernetes.io/enforce: restricted
+    velero.io/exclude-from-backup: "true"

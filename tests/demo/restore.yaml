@@ -1,0 +1,9 @@
+apiVersion: ops.kubedb.com/v1alpha1
+kind: EtcdOpsRequest
+metadata: {name: undo-the-damage, namespace: my-app}
+spec:
+  type: Restore
+  databaseRef: {name: etcd}
+  timeout: 10m
+  restore:
+    fullDBRepository: {name: backups}

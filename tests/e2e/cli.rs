@@ -1,0 +1,60 @@
+//! The command line, with no cluster.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use crate::lab::read;
+use crate::lab::shop::{THREE_GROUPS, vrg};
+
+/// The exit code and the report.
+fn stepback(arguments: &str, input: &[u8]) -> (i32, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_stepback"));
+    command
+        .args(arguments.split_whitespace())
+        .env_clear()
+        .env("KUBECONFIG", "/nowhere")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    child.stdin.take().unwrap().write_all(input).ok();
+    let output = child.wait_with_output().unwrap();
+    (output.status.code().unwrap(), String::from_utf8(output.stdout).unwrap())
+}
+
+#[track_caller]
+fn assert_refused(arguments: &str, input: &[u8], cause: &str) {
+    let (code, report) = stepback(arguments, input);
+    assert!(code == 2 && report.contains(cause) && report.contains("next: "), "{code}: {report}");
+}
+
+#[test]
+fn validate_needs_no_cluster() {
+    let both =
+        ["capture", "recover"].map(|name| read(&format!("tests/fixtures/documents/ramen-{name}.yaml"))).join("---\n");
+    let (code, report) = stepback("validate -f - -o json", both.as_bytes());
+    let report: serde_json::Value = serde_json::from_str(&report).unwrap();
+    assert_eq!(
+        (code, report["outcome"].as_str(), report["operation"].as_str()),
+        (0, Some("Succeeded"), Some("validate"))
+    );
+    assert!(["requestId", "reason", "message", "steps"].iter().all(|field| !report[field].is_null()), "{report}");
+}
+
+#[test]
+fn bad_input_is_refused_with_its_cause_and_the_next_step() {
+    let shop = vrg(THREE_GROUPS);
+    assert_refused("", b"", "STEPBACK_OPERATION");
+    assert_refused("capture", b"", "--spec-configmap");
+    assert_refused("validate -f /nowhere.yaml", b"", "No such file");
+    assert_refused("validate -f /dev/zero", b"", "larger than the limit");
+    assert_refused("validate -f -", b"\xff\xfek\0i\0", "UTF-8");
+    assert_refused("validate -f -", b"kind: x\n\tspec: y", "line 2");
+    assert_refused("validate -f -", shop.replace("name: rest", "name: Config").as_bytes(), "captureOrder[2].name");
+    assert_refused(
+        "capture -f -",
+        format!("{shop}\n---\n{}", shop.replace("shop", "other")).as_bytes(),
+        "more than one",
+    );
+    assert_refused("capture -f - --into-namespace x", shop.as_bytes(), "only for recover");
+    assert_refused("capture -f -", shop.as_bytes(), "KUBECONFIG");
+}

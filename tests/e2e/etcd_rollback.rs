@@ -1,0 +1,141 @@
+//! `etcd-rollback` and `release`.
+
+use etcd_client::WatchOptions;
+use serde_json::{Value, json};
+
+use crate::lab::etcd::Etcd;
+use crate::lab::eventually;
+use crate::lab::kills::{kill_in_every_step, stop_in};
+use crate::lab::proxy::Proxy;
+
+/// Stops a new restore in each of these steps in turn, and rolls it back.
+async fn roll_back_from(etcd: &Etcd, steps: impl Fn(&[&str]) -> std::ops::Range<usize>) {
+    let (_, keys) = etcd.snapshot_and_damage().await;
+    let plan = etcd.restore("plan", "").option("dry-run", "true").cli().await.planned();
+    let (all, mut before) = (plan.steps(), etcd.setup().await);
+    let started = position(&all, "EtcdRestorePetSetRestored");
+    for index in steps(&all) {
+        let restore = etcd.restore(&format!("in-{index}"), "");
+        stop_in(&restore, all[index]).await;
+        let report = restore.to("etcd-rollback").cli().await.succeeded();
+        etcd.assert_holds(&keys).await;
+        etcd.assert_tidy(&report.json["keptVolumes"]).await;
+
+        let after = etcd.setup().await;
+        if index >= started {
+            // Clients may have seen the restore, so the keys come back on copies, and every other volume is kept.
+            assert!(report.json["keptVolumes"].as_array().unwrap().len() > etcd.size, "{}", report.log);
+            assert!(after.claims.values().all(|(_, policy)| policy == "Delete"));
+            before.claims.clone_from(&after.claims);
+            restore.to("release").cli().await.succeeded();
+            etcd.assert_tidy(&Value::Null).await;
+        }
+        assert_eq!(after, before, "after {}", all[index]);
+        restore.cli().await.already_done().says("rolled back");
+    }
+}
+
+fn position(steps: &[&str], step: &str) -> usize {
+    steps.iter().position(|id| *id == step).unwrap()
+}
+
+#[tokio::test]
+async fn from_every_step_before_the_new_cluster_starts() {
+    let etcd = Etcd::start("rollback-early", "config-map", 2).await;
+    roll_back_from(&etcd, |steps| 0..position(steps, "EtcdRestorePetSetRestored")).await;
+    etcd.lab.finish().await;
+}
+
+#[tokio::test]
+async fn from_every_step_after_it_has_started() {
+    let etcd = Etcd::start("rollback-late", "config-map", 2).await;
+    roll_back_from(&etcd, |steps| {
+        position(steps, "EtcdRestorePetSetRestored")..position(steps, "EtcdRestoreVolumesReclaimed")
+    })
+    .await;
+
+    let restore = etcd.restore("whole", "");
+    restore.cli().await.succeeded();
+    restore.to("etcd-rollback").cli().await.refused("TargetChanged").says("keepOldVolumes");
+    etcd.lab.finish().await;
+}
+
+#[tokio::test]
+async fn after_success_killed_in_every_step_with_no_watcher_left_hanging() {
+    let etcd = Etcd::start("rollback-kills", "guide", 3).await;
+    let (_, keys) = etcd.snapshot_and_damage().await;
+    let (before, restore) = (etcd.setup().await, etcd.restore("back", "keepOldVolumes: true"));
+    let old_db = etcd.folder("etcd-data-etcd-0").await.join("member/snap/db");
+    let kept = restore.cli().await.succeeded().json["keptVolumes"].clone();
+    assert_eq!(kept, json!(before.claims.values().map(|(volume, _)| volume).collect::<Vec<_>>()));
+    assert_eq!(restore.to("status").cli().await.succeeded().json["keptVolumes"], kept);
+    let (seen, old_bytes) = (etcd.put("written", "to the restored cluster").await, std::fs::read(&old_db).unwrap());
+
+    let report = kill_in_every_step(&restore.to("etcd-rollback"), &Proxy::to_api().await, async || {}).await;
+    etcd.assert_holds(&keys).await;
+    assert_eq!(etcd.setup().await.workload, before.workload);
+    assert_eq!(std::fs::read(&old_db).unwrap(), old_bytes);
+    let mut watch = etcd
+        .client(0)
+        .await
+        .unwrap()
+        .watch("any", Some(WatchOptions::new().with_start_revision(seen + 1)))
+        .await
+        .unwrap();
+    eventually("the watch to end", async || watch.message().await.unwrap().filter(|it| it.compact_revision() > seen))
+        .await;
+
+    assert_eq!(report.json["keptVolumes"].as_array().unwrap().len(), 6);
+    etcd.assert_tidy(&report.json["keptVolumes"]).await;
+    restore.to("release").job().await.succeeded();
+    etcd.assert_tidy(&Value::Null).await;
+    restore.to("release").cli().await.already_done();
+    restore.to("etcd-rollback").cli().await.already_done();
+    etcd.assert_holds(&keys).await;
+    etcd.lab.finish().await;
+}
+
+#[tokio::test]
+async fn r23_members_that_removed_themselves_as_they_stopped_come_back_whole() {
+    let etcd = crate::etcd_layouts::bitnami("rollback-hook").await;
+    let (_, keys) = etcd.snapshot_and_damage().await;
+    let restore = etcd.restore("back", "");
+    stop_in(&restore, "EtcdRestoreSeedPVCWiped").await;
+    let report = restore.to("etcd-rollback").cli().await.succeeded();
+    etcd.assert_holds(&keys).await;
+    etcd.assert_tidy(&report.json["keptVolumes"]).await;
+    etcd.lab.finish().await;
+}
+
+#[tokio::test]
+async fn an_old_cluster_that_was_dead_goes_back_as_it_was() {
+    let etcd = Etcd::start("rollback-dead", "guide", 1).await;
+    let (keys, _) = etcd.snapshot_and_damage().await;
+    std::fs::write(etcd.folder("etcd-data-etcd-0").await.join("member/snap/db"), "ruined".repeat(9999)).unwrap();
+    etcd.lab.remove("pods", "etcd-0").await;
+    let (before, restore) = (etcd.setup().await, etcd.restore("back", "keepOldVolumes: true"));
+    restore.cli().await.succeeded();
+    etcd.assert_holds(&keys).await;
+
+    let report = restore.to("etcd-rollback").cli().await.succeeded().says("no usable database");
+    assert_eq!(etcd.setup().await, before);
+    etcd.assert_tidy(&report.json["keptVolumes"]).await;
+    etcd.lab.finish().await;
+}
+
+#[tokio::test]
+async fn a_workload_that_comes_back_in_the_middle_of_the_swap_costs_no_data() {
+    let etcd = Etcd::start("comes-back", "guide", 1).await;
+    let (_, keys) = etcd.snapshot_and_damage().await;
+    let (before, restore) = (etcd.setup().await, etcd.restore("back", ""));
+    stop_in(&restore, "EtcdRestoreMembersDiscarded").await;
+    etcd.deploy("guide", "3.6", |_| {}).await;
+    etcd.await_ready().await;
+
+    restore.cli().await.failed("TargetChanged").says("in the middle of the swap");
+    let report = restore.to("etcd-rollback").cli().await.succeeded();
+    etcd.assert_holds(&keys).await;
+    assert_eq!(etcd.setup().await, before);
+    assert_eq!(report.json["keptVolumes"].as_array().unwrap().len(), 1, "clients may have written to the blank member");
+    etcd.lab.finish().await;
+}

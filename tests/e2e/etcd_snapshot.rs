@@ -1,0 +1,106 @@
+//! `etcd-snapshot`.
+
+use serde_json::{Value, json};
+
+use crate::lab::etcd::{Etcd, ops};
+use crate::lab::kills::kill_in_every_step;
+use crate::lab::proxy::{Fault, Proxy};
+use crate::lab::{eventually, text};
+
+async fn listed(etcd: &Etcd) -> Vec<String> {
+    let report = etcd.snapshot().to("list").cli().await.succeeded();
+    report.json["snapshots"].as_array().unwrap().iter().map(|snapshot| text(&snapshot["name"]).to_owned()).collect()
+}
+
+#[tokio::test]
+async fn killed_anywhere_it_publishes_one_whole_snapshot_and_leaves_no_parts() {
+    let etcd = Etcd::start("snapshot-kills", "config-map", 1).await;
+    let (lab, s3) = (&etcd.lab, Proxy::to_s3().await);
+    for number in 0..12 {
+        etcd.put(&number.to_string(), &"x".repeat(1_000_000)).await;
+    }
+    lab.patch("secrets", "backups", json!({"stringData": {"AWS_ENDPOINT_URL": s3.url}})).await;
+    let snapshot = etcd.snapshot().id("tick");
+
+    s3.once(Fault::Hold, |call| call.query.contains("partNumber=2"));
+    let job = snapshot.start_job().await;
+    let part = s3.await_held().await;
+    let shows_progress = async || {
+        let activity = snapshot.to("status").cli().await.json["request"]["activity"].to_string();
+        (activity.contains("streaming from etcd-0: ") && activity.contains("iB/s, ") && activity.contains("s left"))
+            .then_some(())
+    };
+    eventually("status to show the transfer", shows_progress).await;
+    job.lab.kill(&job.pod().await).await;
+    assert_eq!(lab.keys("etcd", &lab.namespace).await, [""; 0]);
+
+    s3.once(Fault::Reject(503), |call| call.query.contains("partNumber=1"));
+    let report =
+        kill_in_every_step(&snapshot, &Proxy::to_api().await, async || assert!(listed(&etcd).await.len() <= 1)).await;
+    assert_eq!(listed(&etcd).await, [text(&report.json["snapshot"])]);
+    let key = part.path.trim_start_matches("/etcd/");
+    assert_eq!(lab.s3.list_multipart_uploads().bucket("etcd").prefix(key).send().await.unwrap().uploads(), []);
+    assert_eq!(s3.landed("POST", "").iter().filter(|call| call.query.contains("uploadId")).count(), 1);
+
+    let stored = crate::datadir::Oracle::of("3.6", lab.download("etcd", key).await).await;
+    assert_eq!(stored.keys.len(), 12);
+    snapshot.job().await.already_done();
+    etcd.lab.finish().await;
+}
+
+#[tokio::test]
+async fn it_keeps_the_newest_of_its_own_line_and_touches_nothing_else() {
+    let etcd = Etcd::start("keep", "config-map", 1).await;
+    let lab = &etcd.lab;
+    let keep_two =
+        lab.run("etcd-snapshot", &ops("nightly", "type: Snapshot, snapshot: {repository: {name: backups}, keep: 2}"));
+    let take = async || text(&keep_two.cli().await.succeeded().json["snapshot"]).to_owned();
+    let foreign = ["etcd-old.db", "index.json"].map(|file| format!("{0}/{0}/etcd/{file}", lab.namespace));
+    for key in &foreign {
+        lab.upload("etcd", key, b"another tool's".to_vec()).await;
+    }
+    let (good, _) = etcd.snapshot_and_damage().await;
+    etcd.put("changed", "good").await;
+    let old_line = [take().await, take().await];
+    assert_eq!(listed(&etcd).await, [&*old_line[1], &old_line[0]]);
+
+    // The database is lost, and comes back empty.
+    lab.remove("statefulsets", "etcd").await;
+    lab.until("persistentvolumeclaims", "data-etcd-0", Value::is_null).await;
+    etcd.deploy("config-map", "3.6", |_| {}).await;
+    etcd.await_ready().await;
+    let new_line = [take().await, take().await, take().await];
+    assert_eq!(listed(&etcd).await, [&*new_line[2], &new_line[1], &old_line[1], &old_line[0]]);
+    etcd.restore("back", "").cli().await.refused("SeveralLines").says(&old_line[1]).says(&new_line[2]);
+
+    etcd.restore("back", &format!("snapshot: {}", old_line[1])).cli().await.succeeded();
+    assert_eq!(etcd.keys_of(0).await["changed"], good["changed"]);
+    let joined = take().await;
+    assert_eq!(etcd.restore("again", "").option("dry-run", "true").cli().await.planned().json["snapshot"], joined);
+    let all = lab.keys("etcd", &lab.namespace).await;
+    assert!(foreign.iter().all(|key| all.contains(key)), "{all:?}");
+    assert_eq!(all.iter().filter(|key| key.ends_with(".db")).count(), 3, "{all:?}");
+    etcd.lab.finish().await;
+}
+
+#[tokio::test]
+async fn r15_a_repository_that_would_disable_veleros_location_is_refused() {
+    let etcd = Etcd::start("r15", "config-map", 1).await;
+    let lab = &etcd.lab;
+    let into = async |url: &str| {
+        lab.patch("secrets", "backups", json!({"stringData": {"url": url}})).await;
+        etcd.snapshot().job().await
+    };
+    into("s3://velero/lab/etcd").await.refused("RepositoryUnusable").says("would disable it");
+    // Another cluster's Velero, which only the bucket shows.
+    lab.upload("etcd", &format!("{}/backups/b/velero-backup.json", lab.namespace), b"{}".to_vec()).await;
+    into(&format!("s3://etcd/{}", lab.namespace)).await.refused("RepositoryUnusable");
+    into("s3://velero/lab/metadata/etcd").await.succeeded();
+
+    let checked = |location: &Value| location["status"]["lastValidationTime"].to_string();
+    let before = checked(&lab.at("velero").get("backupstoragelocations", "default").await);
+    let location =
+        lab.at("velero").until("backupstoragelocations", "default", |location| checked(location) != before).await;
+    assert_eq!(location["status"]["phase"], "Available");
+    etcd.lab.finish().await;
+}

@@ -1,0 +1,16 @@
+//! End-to-end tests, against the cluster that `tests/lab/lab up` starts. `make test` runs them.
+//!
+//! Each test has namespaces of its own, which it removes when it passes. Tests named `rN` are the field reports in
+//! `docs/testing.md`.
+
+mod capture;
+mod cli;
+mod datadir;
+mod engine;
+mod etcd_layouts;
+mod etcd_restore;
+mod etcd_rollback;
+mod etcd_snapshot;
+mod kubedb;
+mod lab;
+mod recover;
