@@ -3,6 +3,7 @@ RUN apt-get update && apt-get install -y --no-install-recommends protobuf-compil
 WORKDIR /src
 COPY Cargo.toml Cargo.lock ./
 COPY src src
+COPY job-templates/setup/roles.yaml job-templates/setup/
 RUN cargo build --release --locked
 COPY .ci/image-root .
 RUN ./image-root target/release/stepback /image

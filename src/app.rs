@@ -1,7 +1,9 @@
 //! The process: options in, one command, a report and an exit code out.
 
+mod announce;
 mod commands;
 mod documents;
+mod metrics;
 mod options;
 mod queries;
 mod report;
@@ -10,6 +12,7 @@ mod session;
 use std::process::ExitCode;
 
 use anyhow::Context;
+use clap::CommandFactory;
 use futures::FutureExt;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
@@ -44,17 +47,37 @@ async fn run() -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
 
-    let (report, output) = match Options::read(arguments, std::env::vars_os()) {
+    let (report, output, outputs) = match Options::read(arguments, std::env::vars_os()) {
+        Ok((Options { completions: Some(shell), .. }, _)) => {
+            clap_complete::generate(shell, &mut Options::command(), "stepback", &mut std::io::stdout());
+            return Ok(ExitCode::SUCCESS);
+        }
         Ok((options, ignored)) => {
             start_logging(options.log.unwrap_or(LevelFilter::INFO), options.log_format);
             ignored.iter().for_each(|name| tracing::warn!("{name} is not an option, and is ignored"));
-            let (output, session) = (options.output, Session::new(stop_signal(options.timeout)?, options));
-            (commands::run(&session).await, output)
+            let session = Session::new(stop_signal(options.timeout)?, options);
+            (run_and_announce(&session).await, session.options.output, session.options.outputs)
         }
-        Err(invalid) => (Report::new(invalid.operation, None, invalid.failure.into(), Vec::new()), invalid.output),
+        Err(invalid) => {
+            (Report::new(invalid.operation, None, invalid.failure.into(), Vec::new()), invalid.output, invalid.outputs)
+        }
     };
+    announce::leave_files(&report, outputs.as_deref());
     report.print(output).context("writing the report")?;
     Ok(ExitCode::from(report.exit_code()))
+}
+
+async fn run_and_announce(session: &Session) -> Report {
+    let started = std::time::Instant::now();
+    let report = commands::run(session).await;
+    let push = async {
+        let subject = session.subject.take().filter(|_| !session.options.dry_run);
+        if let Some((gateway, subject)) = session.options.pushgateway.as_ref().zip(subject) {
+            metrics::push(gateway, &subject, &report, started.elapsed()).await;
+        }
+    };
+    tokio::join!(push, announce::outcome_event(session, &report));
+    report
 }
 
 /// Only our own lines: libraries log whole requests and answers, which hold secrets.

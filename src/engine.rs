@@ -28,6 +28,11 @@ pub trait Operation {
     /// Everything that is decided once. It is recorded before it is acted on, and holds no secret.
     type Choices: Serialize + DeserializeOwned + Clone;
 
+    /// Fails with every right that is missing. It is asked before the lock is taken, on each run with work to do.
+    async fn check_rights(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Checks every precondition and makes the first choices. It writes nothing.
     async fn plan(&self) -> Result<Plan<Self::Choices>>;
 

@@ -65,6 +65,7 @@ reasons! {
     SeveralLines => "Name the one that you mean.",
     RestoreFailed => "See `velero restore logs`.",
     UnsupportedLayout => "docs/etcd.md has the layouts that can be restored.",
+    ReconcilerActive => "Pause what manages the database.",
     RepositoryUnusable => "docs/etcd.md describes the repository's Secret.",
     SnapshotNotFound => "`stepback list` shows the snapshots.",
     SnapshotDamaged => "Choose another snapshot; `stepback list` shows them.",

@@ -6,6 +6,7 @@ mod lease;
 mod objects;
 mod own_pod;
 mod records;
+mod rights;
 mod wait;
 
 pub use self::client::{connect, is_status};
@@ -14,6 +15,7 @@ pub use self::lease::LeaseLock;
 pub use self::objects::*;
 pub use self::own_pod::OwnPod;
 pub use self::records::{RecordStore, records_by, records_of};
+pub use self::rights::{Right, rights_of};
 pub use self::wait::{Seen, gone, pod_state, until};
 use crate::engine::Progress;
 

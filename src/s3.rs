@@ -80,6 +80,7 @@ pub struct Bucket {
 
 impl Bucket {
     pub fn open(address: Address, endpoint: Endpoint, encryption: Encryption) -> Result<Self> {
+        let endpoint = endpoint.with_ca_bundle()?;
         Ok(Self { client: endpoint.client()?, address, endpoint, encryption })
     }
 

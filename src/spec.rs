@@ -3,6 +3,7 @@
 mod etcd;
 mod fields;
 mod protection;
+mod schema;
 mod selector;
 mod values;
 
@@ -11,6 +12,7 @@ use serde_json::Value;
 pub use self::etcd::{EtcdAction, EtcdRequest, EtcdSettings, Reference, Restore, Snapshot};
 use self::fields::{Fields, Problems};
 pub use self::protection::{CaptureGroup, ExistingPolicy, Filter, Protection, RecoverStep};
+pub use self::schema::schemas;
 pub use self::values::{parse_duration, parse_flag, parse_time};
 use crate::failure::{Failure, Reason, Result};
 use crate::yaml;
@@ -29,6 +31,16 @@ pub struct Document {
 pub enum Body {
     Protection(Protection),
     Etcd(EtcdRequest),
+}
+
+impl Document {
+    /// Of the application, or of the database.
+    pub fn target_name(&self) -> &str {
+        match &self.body {
+            Body::Protection(_) => &self.name,
+            Body::Etcd(request) => &request.settings.database,
+        }
+    }
 }
 
 const PROTECTION: (&str, &str) = ("VolumeReplicationGroup", "ramendr.openshift.io/v1alpha1");

@@ -19,7 +19,8 @@ pub use self::recover::Recover;
 pub use self::sets::{SetChoice, Sets};
 pub use self::verify::Verify;
 use crate::engine::Request;
-use crate::k8s::Cluster;
+use crate::failure::Result;
+use crate::k8s::{Cluster, Right, rights_of};
 use crate::names;
 
 /// The objects that one VolumeReplicationGroup protects.
@@ -51,7 +52,13 @@ pub struct Velero {
 }
 
 impl Velero {
-    pub async fn sets(&self, application: &Application) -> crate::failure::Result<Sets> {
+    /// Those of the operation's role and of every writer in Velero's namespace, and `more`.
+    async fn require_rights(&self, role: &'static str, more: Vec<Right>) -> Result<()> {
+        let here = ["records", "location", role].into_iter().flat_map(|role| rights_of(role, Some(&self.namespace)));
+        self.cluster.require_rights(here.chain(more).collect()).await
+    }
+
+    pub async fn sets(&self, application: &Application) -> Result<Sets> {
         Ok(Sets::new(self.find_location().await?.bucket, application))
     }
 }

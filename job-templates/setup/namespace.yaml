@@ -6,3 +6,7 @@ metadata:
   labels:
     pod-security.kubernetes.io/enforce: restricted
     velero.io/exclude-from-backup: "true"
+  # Several overlays may bring it, so none may take it away.
+  annotations:
+    argocd.argoproj.io/sync-options: Prune=false,Delete=false
+    kustomize.toolkit.fluxcd.io/prune: disabled

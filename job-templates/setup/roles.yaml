@@ -1,4 +1,5 @@
-# These grant nothing until they are bound. docs/jobs.md gives the reason for each rule.
+# These grant nothing until they are bound. docs/jobs.md gives the reason for each rule, and stepback checks its own
+# rights against this file.
 ---
 # In the Job's own namespace.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -9,6 +10,7 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch]}
   - {apiGroups: [batch], resources: [jobs], verbs: [patch]}
+  - {apiGroups: [""], resources: [events], verbs: [create]}
   - {apiGroups: [""], resources: [configmaps], verbs: [get]}
 ---
 # Where the records live: Velero's namespace for sets, the database's for etcd.
@@ -115,6 +117,14 @@ rules:
   - {apiGroups: [""], resources: [secrets], verbs: [create, delete]}
   - {apiGroups: [""], resources: [configmaps], verbs: [patch]}
   - {apiGroups: [apps], resources: [statefulsets], verbs: [list, watch, create, patch, delete]}
+---
+# In the database's namespace, if it is KubeDB's.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: stepback-etcd-restore-kubedb
+  labels: {velero.io/exclude-from-backup: "true"}
+rules:
   - {apiGroups: [apps.k8s.appscode.com], resources: [petsets], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [kubedb.com], resources: [etcds], verbs: [list, watch, patch]}
   - {apiGroups: [kubedb.com], resources: [etcds/status], verbs: [patch]}
@@ -133,3 +143,18 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, list, watch, patch]}
   - {apiGroups: [addons.kubestash.com], resources: [addons], verbs: [get]}
+  - {apiGroups: [argoproj.io], resources: [applications], verbs: [list]}
+  - {apiGroups: [argoproj.io], resources: [applicationsets], verbs: [get]}
+  - {apiGroups: [kustomize.toolkit.fluxcd.io], resources: [kustomizations], verbs: [get]}
+  - {apiGroups: [helm.toolkit.fluxcd.io], resources: [helmreleases], verbs: [get]}
+---
+# In the namespace of the Application, Kustomization or HelmRelease that manages the database.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: stepback-pause
+  labels: {velero.io/exclude-from-backup: "true"}
+rules:
+  - {apiGroups: [argoproj.io], resources: [applications], verbs: [get, list, watch, patch]}
+  - {apiGroups: [kustomize.toolkit.fluxcd.io], resources: [kustomizations], verbs: [get, list, watch, patch]}
+  - {apiGroups: [helm.toolkit.fluxcd.io], resources: [helmreleases], verbs: [get, list, watch, patch]}

@@ -1,5 +1,6 @@
 //! From a command and a document to an operation.
 
+use super::metrics::Subject;
 use super::options::{Command, invalid};
 use super::report::Report;
 use super::session::{DefaultId, STEP_TIMEOUT, Session};
@@ -39,6 +40,10 @@ async fn dispatch(session: &Session) -> Result<Answer> {
         (Validate, Some(documents)) => return Ok(queries::validate(&documents)),
         (_, documents) => documents.map(|documents| documents::choose(command, documents)).transpose()?,
     };
+    if let Some(document) = document.as_ref().filter(|_| !matches!(command, List | Status)) {
+        let namespace = session.namespace(document.namespace.as_ref()).await?;
+        session.subject.replace(Some(Subject { namespace, name: document.target_name().to_owned() }));
+    }
     let ending = match (command, document) {
         (List, document) => return queries::list(session, document.as_ref()).await,
         (Status, document) => return queries::status(session, document.as_ref()).await,
@@ -78,7 +83,7 @@ pub async fn database(session: &Session, document: &Document, request: &EtcdRequ
 /// The bucket that `--repository` names, if it is set.
 pub fn named_bucket(session: &Session) -> Result<Option<Bucket>> {
     let open =
-        |address: &crate::s3::Address| Bucket::open(address.clone(), Endpoint::from_env()?, Encryption::default());
+        |address: &crate::s3::Address| Bucket::open(address.clone(), Endpoint::from_env(), Encryption::default());
     session.options.repository.as_ref().map(open).transpose()
 }
 

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use clap::parser::ValueSource;
 use clap::{ArgAction, CommandFactory, Parser, ValueEnum};
+use clap_complete::Shell;
+use http::Uri;
 use serde::{Deserialize, Deserializer};
 use tracing::level_filters::LevelFilter;
 
@@ -112,6 +114,20 @@ pub struct Options {
     #[serde(deserialize_with = "some")]
     pub timeout: Option<Duration>,
 
+    /// The URL of a Prometheus Pushgateway, for the run's metrics
+    #[arg(long, value_name = "URL")]
+    #[serde(deserialize_with = "some")]
+    pub pushgateway: Option<Uri>,
+
+    /// Also write the files outcome, set, snapshot and report.json here, as for an Argo step's outputs
+    #[arg(long, value_name = "FOLDER")]
+    pub outputs: Option<PathBuf>,
+
+    /// Print the completion script for bash, zsh, fish, elvish or powershell
+    #[arg(long, value_name = "SHELL")]
+    #[serde(deserialize_with = "some")]
+    pub completions: Option<Shell>,
+
     /// error, warn, info or debug [default: info]
     #[arg(long, value_name = "LEVEL")]
     #[serde(deserialize_with = "some")]
@@ -142,7 +158,10 @@ Exit codes: 0 done, or done before; 1 failed; 2 refused, and nothing changed; 75
 Examples:
   stepback capture -f shop.yaml --request-id before-upgrade
   stepback recover -f shop.yaml --set before-upgrade
-  stepback etcd-restore -f restore.yaml --dry-run";
+  stepback list --repository s3://bucket/prefix
+  stepback etcd-restore -f restore.yaml --dry-run
+  stepback status -f restore.yaml
+  stepback etcd-rollback -n data --request-id undo-the-damage";
 
 /// Options that could not be read, with as much as is known of how to report that.
 #[derive(Debug)]
@@ -150,6 +169,7 @@ pub struct Invalid {
     pub failure: Failure,
     pub operation: String,
     pub output: Format,
+    pub outputs: Option<PathBuf>,
 }
 
 impl Options {
@@ -180,7 +200,7 @@ impl Options {
         Self::from_values(&values, &known).map_err(|failure| {
             let operation = values.get("operation").cloned().unwrap_or_default();
             let output = values.get("output").and_then(|text| Format::parse(text).ok()).unwrap_or_default();
-            Box::new(Invalid { failure, operation, output })
+            Box::new(Invalid { failure, operation, output, outputs: values.get("outputs").map(PathBuf::from) })
         })
     }
 
@@ -273,6 +293,20 @@ impl Parse for Command {
 impl Parse for Format {
     fn parse(text: &str) -> Result<Self, String> {
         variant(text)
+    }
+}
+
+impl Parse for Shell {
+    fn parse(text: &str) -> Result<Self, String> {
+        variant(text)
+    }
+}
+
+/// The error does not quote the text, which may hold a password.
+impl Parse for Uri {
+    fn parse(text: &str) -> Result<Self, String> {
+        let url = text.parse::<Self>().ok().filter(|url| matches!(url.scheme_str(), Some("http" | "https")));
+        url.ok_or_else(|| "must be a URL such as http://pushgateway.monitoring:9091".into())
     }
 }
 

@@ -15,17 +15,17 @@ pub const INTERRUPTED: u8 = 75;
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
-    operation: String,
+    pub operation: String,
     request_id: String,
-    outcome: Outcome,
-    reason: String,
+    pub outcome: Outcome,
+    pub reason: String,
     message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     hint: Option<String>,
     notes: Vec<String>,
-    steps: Vec<StepRecord>,
+    pub steps: Vec<StepRecord>,
     #[serde(flatten)]
-    facts: Map<String, Value>,
+    pub facts: Map<String, Value>,
     /// For people. Programs have the facts.
     #[serde(skip)]
     table: Vec<Vec<String>>,
@@ -87,13 +87,18 @@ impl Report {
         let kept = self.facts.get("keptVolumes").and_then(Value::as_array).filter(|kept| !kept.is_empty());
         lines.extend(kept.map(|kept| format!("kept volumes: {}", kept.iter().filter_map(Value::as_str).join(", "))));
         lines.extend(self.notes.iter().map(|note| format!("note: {note}")));
-        lines.push(match (self.operation.as_str(), self.exit_code()) {
+        lines.push(self.verdict());
+        lines
+    }
+
+    /// How it ended, and what to do next.
+    pub fn verdict(&self) -> String {
+        let ended = match (self.operation.as_str(), self.exit_code()) {
             ("status", 0) => format!("'{}': {}", self.request_id, self.message),
             (_, 0) => format!("{:?}: {}", self.outcome, self.message),
             _ => format!("{:?} ({}): {}", self.outcome, self.reason, self.message),
-        });
-        lines.extend(self.hint.iter().map(|hint| format!("next: {hint}")));
-        lines
+        };
+        self.hint.iter().fold(ended, |ended, hint| format!("{ended}\nnext: {hint}"))
     }
 }
 

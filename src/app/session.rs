@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use tokio::sync::OnceCell;
 
+use super::announce::Announcing;
+use super::metrics::Subject;
 use super::options::{Options, invalid};
 use crate::engine::{Ending, Operation, Progress, Request, Runner, Stop, Store, Supervisor, Unrecorded};
 use crate::failure::{Failure, Reason, Result};
@@ -21,6 +23,8 @@ pub struct Session {
     pub progress: Progress,
     /// For the report, once it is known.
     pub request_id: RefCell<Option<String>>,
+    /// For the metrics, of an operation that acts or verifies.
+    pub subject: RefCell<Option<Subject>>,
     stop: Stop,
     cluster: OnceCell<Cluster>,
 }
@@ -36,7 +40,14 @@ pub enum DefaultId<'a> {
 impl Session {
     pub fn new(stop: Stop, options: Options) -> Self {
         let request_id = options.request_id.clone().into();
-        Self { options, progress: Progress::default(), request_id, stop, cluster: OnceCell::new() }
+        Self {
+            options,
+            progress: Progress::default(),
+            request_id,
+            subject: RefCell::default(),
+            stop,
+            cluster: OnceCell::new(),
+        }
     }
 
     /// Runs a read under the same retries, deadline and signals as a step.
@@ -55,6 +66,10 @@ impl Session {
             Ok(Cluster { client, own_pod, progress: self.progress.clone() })
         };
         self.cluster.get_or_try_init(connect).await
+    }
+
+    pub fn own_pod(&self) -> Option<&OwnPod> {
+        self.cluster.get()?.own_pod.as_ref()
     }
 
     /// `named` is the document's.
@@ -85,7 +100,8 @@ impl Session {
             (Some(id), ..) => id.clone(),
             (_, DefaultId::Document(name), _) => name.to_owned(),
             (_, DefaultId::Job, Some(Some(job))) => job.uid.clone(),
-            (_, _, Some(_)) if !self.options.dry_run => {
+            // A pod that we may not read is refused by the check of rights, with all else that is missing.
+            (_, _, Some(_)) if !self.options.dry_run && own_pod.and_then(OwnPod::lacking_right).is_none() => {
                 let needed = "is needed here, or the next pod could not tell that it is the same request";
                 return Err(
                     invalid("request_id", needed).hint("Set one that stays the same when this pod is made again.")
@@ -108,7 +124,7 @@ impl Session {
         let cluster = self.cluster().await?;
         tracing::info!("{} of {}, request '{}'", request.operation, request.target, request.id);
         let (store, lock) = (RecordStore::new(cluster, home, &request), LeaseLock::new(cluster, home, &request));
-        let ending = self.runner(request, Rc::new(store), lock, step_timeout).run(operation).await;
+        let ending = self.runner(request, store, lock, step_timeout).run(operation).await;
         Ok(match ending.failure {
             Some(Failure { reason: Reason::NotFound, ref message, .. })
                 if *message == format!("namespaces \"{home}\" not found") =>
@@ -122,10 +138,11 @@ impl Session {
 
     /// Runs an operation that only reads.
     pub async fn run_unrecorded(&self, operation: &impl Operation) -> Ending {
-        self.runner(Request::default(), Rc::new(Unrecorded), Unrecorded, STEP_TIMEOUT).run(operation).await
+        self.runner(Request::default(), Unrecorded, Unrecorded, STEP_TIMEOUT).run(operation).await
     }
 
-    fn runner<L>(&self, request: Request, store: Rc<dyn Store>, lock: L, step_timeout: Duration) -> Runner<L> {
+    fn runner<L>(&self, request: Request, store: impl Store + 'static, lock: L, step_timeout: Duration) -> Runner<L> {
+        let store = Rc::new(Announcing::new(store, self.own_pod().cloned()));
         Runner { request, store, lock, supervisor: self.supervisor(step_timeout), dry_run: self.options.dry_run }
     }
 }

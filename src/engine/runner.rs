@@ -71,8 +71,21 @@ enum Standing<C> {
 
 impl<L: Lock> Runner<L> {
     pub async fn run<O: Operation>(&self, operation: &O) -> Ending {
-        let ending = if self.dry_run { self.rehearse(operation).await } else { self.perform(operation).await };
-        ending.unwrap_or_else(|failure| failure.before_any_change().into())
+        let ending = async {
+            // A finished request needs no lock and few rights, so a re-run writes nothing at all.
+            let standing = self.supervisor.run("record", async || self.standing(operation).await).await;
+            if !matches!(standing, Ok(Standing::Finished(_)))
+                && standing.as_ref().err().is_none_or(|it| it.reason == Reason::Forbidden)
+            {
+                self.supervisor.run("rights", async || operation.check_rights().await).await?;
+            }
+            match standing? {
+                Standing::Finished(ending) => Ok(ending),
+                _ if self.dry_run => self.rehearse(operation).await,
+                _ => self.perform(operation).await,
+            }
+        };
+        ending.await.unwrap_or_else(|failure| failure.before_any_change().into())
     }
 
     async fn rehearse<O: Operation>(&self, operation: &O) -> Result<Ending> {
@@ -86,12 +99,6 @@ impl<L: Lock> Runner<L> {
     }
 
     async fn perform<O: Operation>(&self, operation: &O) -> Result<Ending> {
-        // A finished request needs no lock, so a re-run writes nothing at all.
-        if let Standing::Finished(ending) =
-            self.supervisor.run("record", async || self.standing(operation).await).await?
-        {
-            return Ok(ending);
-        }
         self.supervisor.run("lock", async || self.lock.acquire().await).await.map_err(|failure| {
             match failure.reason {
                 // Another run's slowness is no fault of this request.

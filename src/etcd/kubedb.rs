@@ -116,10 +116,7 @@ impl Database {
     async fn set_backups_paused(&self, pause: &Pause, paused: Option<bool>) -> Result<()> {
         let api = self.cluster.dynamic_api(&BACKUP_CONFIGURATION, &self.namespace);
         for name in &pause.backups {
-            match k8s::merge(&api, name, json!({"spec": {"paused": paused}})).await {
-                Err(failure) if failure.reason != Reason::NotFound => return Err(failure),
-                _ => {}
-            }
+            k8s::merge_if_there(&api, name, json!({"spec": {"paused": paused}})).await?;
         }
         Ok(())
     }

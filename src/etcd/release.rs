@@ -38,6 +38,10 @@ impl Release {
 impl Operation for Release {
     type Choices = Choices;
 
+    async fn check_rights(&self) -> Result<()> {
+        self.database.require_release_rights().await
+    }
+
     /// An unfinished restore holds its target, so the runner has refused before this is asked.
     async fn plan(&self) -> Result<Plan<Choices>> {
         let (database, id) = (&self.database, &self.request.id);

@@ -102,6 +102,7 @@ impl Restore {
             database.refuse_running_ops_request().await?;
         }
         swap::refuse_other_users(database, layout).await?;
+        database.find_reconcilers(target).await?;
         let survey = database.survey(&target.contacts()?, &target.access).await?;
         survey.require_a_way_in()?;
         survey.refuse_own_api_server(workload).await?;
@@ -131,6 +132,10 @@ pub fn new_token() -> String {
 
 impl Operation for Restore {
     type Choices = Choices;
+
+    async fn check_rights(&self) -> Result<()> {
+        self.database().require_restore_rights().await
+    }
 
     async fn plan(&self) -> Result<Plan<Choices>> {
         let database = self.database();

@@ -117,6 +117,7 @@ impl Rollback {
         let mut spare = Vec::new();
         if way == Way::CopyThenStop {
             swap::refuse_other_users(database, &layout).await?;
+            database.find_reconcilers(&target).await?;
             seen_revision = seen_revision.max(database.survey(&target.contacts()?, &target.access).await?.revision());
         } else {
             spare = self.never_used(&restore).await?;
@@ -163,6 +164,10 @@ impl Rollback {
 
 impl Operation for Rollback {
     type Choices = Choices;
+
+    async fn check_rights(&self) -> Result<()> {
+        self.database().require_restore_rights().await
+    }
 
     async fn plan(&self) -> Result<Plan<Choices>> {
         let (database, id) = (self.database(), &self.request.id);

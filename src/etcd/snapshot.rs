@@ -164,6 +164,10 @@ fn expired(all: &[Published], ours: &str, folder: &str, keep: usize) -> Vec<Stri
 impl Operation for Snapshot {
     type Choices = Choices;
 
+    async fn check_rights(&self) -> Result<()> {
+        self.database.require_snapshot_rights().await
+    }
+
     async fn plan(&self) -> Result<Plan<Choices>> {
         let snapshots = self.database.s3_repository().await?;
         if let Some(done) = snapshots.list().await?.iter().find(|snapshot| snapshot.request_id == self.request.id) {

@@ -40,6 +40,7 @@ use super::helper::pod::{Helper, Placement, Setup};
 use super::kubedb::Pause;
 use super::kubestash::Stashed;
 use super::layout::{Layout, Member};
+use super::reconcilers::Reconciler;
 use super::version::Version;
 use super::volume::Volume;
 use super::workload::Workload;
@@ -97,6 +98,7 @@ pub struct Hold {
     /// Has the workload's manifest, which may hold passwords.
     pub secret: String,
     pub pause: Option<Pause>,
+    pub reconcilers: Vec<Reconciler>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -202,9 +204,9 @@ impl<'a> Swap<'a> {
     pub fn teardown_steps(self) -> Vec<Step<'a>> {
         let choices = self.choices();
         let hold = if choices.is_kubedb {
-            "pause the Etcd and its backups, and save its PetSet"
+            "pause the Etcd, its backups and its reconcilers, and save its PetSet"
         } else {
-            "save the StatefulSet"
+            "pause its reconcilers, and save the StatefulSet"
         };
         let mut steps = vec![
             Step::new("Running", hold, async move || self.take_hold().await),

@@ -78,7 +78,7 @@ impl Database {
 
     async fn patch_volume(&self, volume: &Volume, parked_from: Option<&str>, spec: Value) -> Result<()> {
         let patch = json!({"metadata": {"uid": volume.uid, "annotations": {PARKED_FROM: parked_from}}, "spec": spec});
-        k8s::merge(&self.volumes(), &volume.name, patch).await.map(drop)
+        k8s::merge_if_there(&self.volumes(), &volume.name, patch).await
     }
 
     /// Makes the volume outlive its claim.
@@ -126,10 +126,7 @@ impl Database {
         if phase(&found) != "Released" {
             spec["claimRef"] = json!({"namespace": self.namespace, "name": "stepback-released", "uid": volume.uid});
         }
-        match self.patch_volume(volume, None, spec).await {
-            Err(failure) if failure.reason == Reason::NotFound => Ok(()),
-            patched => patched,
-        }
+        self.patch_volume(volume, None, spec).await
     }
 
     async fn live_claim(&self, volume: &PersistentVolume) -> Result<Option<PersistentVolumeClaim>> {

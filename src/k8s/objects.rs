@@ -117,6 +117,14 @@ pub async fn merge<K: Object>(api: &Api<K>, name: &str, patch: Value) -> Result<
     Ok(api.patch(name, &patch_params(), &Patch::Merge(patch)).await?)
 }
 
+/// For an object that has nothing left to change if it is gone.
+pub async fn merge_if_there<K: Object>(api: &Api<K>, name: &str, patch: Value) -> Result<()> {
+    match merge(api, name, patch).await {
+        Err(failure) if failure.reason != Reason::NotFound => Err(failure),
+        _ => Ok(()),
+    }
+}
+
 pub fn patch_params() -> PatchParams {
     PatchParams { field_manager: Some(MANAGER.into()), ..PatchParams::default() }
 }

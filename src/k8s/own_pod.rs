@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::{LocalObjectReference, Pod};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::api::ListParams;
+use k8s_openapi::api::core::v1::{Event, LocalObjectReference, Pod};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{ListParams, ObjectMeta};
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Value, json};
 
-use super::{EXCLUDE_FROM_BACKUP, merge, uid_of};
+use super::{EXCLUDE_FROM_BACKUP, Right, is_status, merge, post_params, rights_of, uid_of};
 use crate::failure::Result;
 
 const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
@@ -19,6 +20,7 @@ const TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 pub struct OwnPod {
     client: Client,
     pod: Pod,
+    is_readable: bool,
 }
 
 impl OwnPod {
@@ -27,9 +29,21 @@ impl OwnPod {
         let Some((namespace, name)) = std::fs::read_to_string(TOKEN).ok().and_then(|token| named_in(&token)) else {
             return Ok(None);
         };
-        // A pod that is not there belongs to another cluster than the one our kubeconfig names.
-        let pod = Api::<Pod>::namespaced(client.clone(), &namespace).get_opt(&name).await?;
-        Ok(pod.map(|pod| Self { client: client.clone(), pod }))
+        let (pod, is_readable) = match Api::<Pod>::namespaced(client.clone(), &namespace).get_opt(&name).await {
+            // The check of rights reports this, along with all else that is missing.
+            Err(error) if is_status(&error, 403) => {
+                let metadata = ObjectMeta { name: Some(name), namespace: Some(namespace), ..ObjectMeta::default() };
+                (Some(Pod { metadata, ..Pod::default() }), false)
+            }
+            // A pod that is not there belongs to another cluster than the one our kubeconfig names.
+            found => (found?, true),
+        };
+        Ok(pod.map(|pod| Self { client: client.clone(), pod, is_readable }))
+    }
+
+    pub fn lacking_right(&self) -> Option<Right> {
+        let mut rights = rights_of("self", Some(&self.namespace())).into_iter();
+        rights.find(|right| !self.is_readable && right.resource == "pods" && right.verb == "get")
     }
 
     pub fn namespace(&self) -> String {
@@ -67,6 +81,30 @@ impl OwnPod {
         match self.job() {
             Some(job) => merge(&self.api::<Job>(), &job.name, patch(&job.uid)).await.map(drop),
             None => merge(&self.api::<Pod>(), &self.pod.name_any(), patch(&uid_of(&self.pod))).await.map(drop),
+        }
+    }
+
+    /// On the Job, or on the pod if it has none. It is only a courtesy, so a failure is not reported.
+    pub async fn publish_event(&self, is_warning: bool, reason: &str, message: &str) {
+        let (api_version, kind, name, uid) = match self.job() {
+            Some(job) => ("batch/v1", "Job", job.name.clone(), job.uid.clone()),
+            None => ("v1", "Pod", self.pod.name_any(), uid_of(&self.pod)),
+        };
+        let now = Time(Timestamp::now());
+        let event = json!({
+            "metadata": {"name": format!("{name}.{}", crate::names::random()), "labels": {EXCLUDE_FROM_BACKUP: "true"}},
+            "involvedObject": {"apiVersion": api_version, "kind": kind, "namespace": self.namespace(), "name": name, "uid": uid},
+            "type": if is_warning { "Warning" } else { "Normal" },
+            "reason": reason,
+            "message": message[..message.floor_char_boundary(1024)],
+            "source": {"component": "stepback"},
+            "firstTimestamp": now,
+            "lastTimestamp": now,
+            "count": 1,
+        });
+        let Ok(event) = serde_json::from_value::<Event>(event) else { return };
+        if let Err(error) = self.api().create(&post_params(), &event).await {
+            tracing::debug!("no Event is published: {error}");
         }
     }
 

@@ -59,11 +59,17 @@ pub enum Credentials {
 
 impl Endpoint {
     /// As the usual `AWS_*` variables say.
-    pub fn from_env() -> Result<Self> {
+    pub fn from_env() -> Self {
         let url = variable("AWS_ENDPOINT_URL_S3").or_else(|| variable("AWS_ENDPOINT_URL"));
-        let ca = variable("AWS_CA_BUNDLE").map(std::fs::read_to_string).transpose();
-        let ca = ca.map_err(|error| Reason::InvalidOption.refused(format!("AWS_CA_BUNDLE cannot be read: {error}")))?;
-        Ok(Self { path_style: url.is_some(), url, ca, ..Self::default() })
+        Self { path_style: url.is_some(), url, ..Self::default() }
+    }
+
+    /// Also trusts what `AWS_CA_BUNDLE` names, which the SDK does not read.
+    pub(super) fn with_ca_bundle(self) -> Result<Self> {
+        let bundle = variable("AWS_CA_BUNDLE").map(std::fs::read_to_string).transpose();
+        let bundle =
+            bundle.map_err(|error| Reason::InvalidOption.refused(format!("AWS_CA_BUNDLE cannot be read: {error}")))?;
+        Ok(Self { ca: self.ca.into_iter().chain(bundle).reduce(|one, other| format!("{one}\n{other}")), ..self })
     }
 
     pub(super) fn client(&self) -> Result<Client> {

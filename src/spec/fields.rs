@@ -6,16 +6,28 @@ use std::cell::RefCell;
 use std::fmt::Display;
 
 use itertools::Itertools;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::names;
 
 #[derive(Default)]
-pub struct Problems(RefCell<Vec<String>>);
+pub struct Problems {
+    lines: RefCell<Vec<String>>,
+    /// Only while a JSON Schema is being made: what has been asked of each field.
+    schema: Option<RefCell<Value>>,
+}
 
 impl Problems {
     pub fn into_lines(self) -> impl Iterator<Item = String> {
-        self.0.into_inner().into_iter()
+        self.lines.into_inner().into_iter()
+    }
+
+    pub fn describing() -> Self {
+        Self { schema: Some(RefCell::default()), ..Self::default() }
+    }
+
+    pub fn into_schema(self) -> Value {
+        self.schema.unwrap_or_default().into_inner()
     }
 }
 
@@ -23,6 +35,8 @@ impl Problems {
 #[derive(Clone)]
 pub struct Field<'a> {
     path: String,
+    /// The way to its schema.
+    pointer: Vec<String>,
     value: Option<&'a Value>,
     problems: &'a Problems,
 }
@@ -37,7 +51,7 @@ pub struct Fields<'a> {
 
 impl<'a> Fields<'a> {
     pub fn new(document: &'a Value, problems: &'a Problems) -> Self {
-        Field { path: String::new(), value: Some(document), problems }.fields()
+        Field { path: String::new(), pointer: Vec::new(), value: Some(document), problems }.fields()
     }
 
     pub fn get(&mut self, name: &'static str) -> Field<'a> {
@@ -47,6 +61,7 @@ impl<'a> Fields<'a> {
     /// One field that goes by several names.
     pub fn get_any(&mut self, names: &[&'static str]) -> Field<'a> {
         self.known.extend(names);
+        names.iter().for_each(|name| self.at.child(name, None).describe(&[], json!({})));
         let found = self.entries().filter(|(key, _)| is_among(key, names)).collect_vec();
         if found.len() > 1 {
             self.at.problem(format!("{} are the same field; keep one", found.iter().map(|(key, _)| key).join(" and ")));
@@ -56,6 +71,7 @@ impl<'a> Fields<'a> {
 
     pub fn required(&mut self, name: &'static str) -> Field<'a> {
         let field = self.get(name);
+        self.at.describe(&["required", name], true.into());
         // A mapping that is itself missing or wrong has been reported already.
         if !field.is_set() && self.map.is_some() {
             field.problem("is required");
@@ -65,12 +81,15 @@ impl<'a> Fields<'a> {
 
     /// Fields that belong to Ramen, KubeDB or Kubernetes, and change nothing that we do.
     pub fn accept(&mut self, names: &[&'static str]) {
-        self.known.extend(names);
+        for name in names {
+            self.get(name);
+        }
     }
 
     /// A field that would change the result, but that we cannot honour.
     pub fn refuse(&mut self, name: &'static str, why: &str) {
         let field = self.get(name);
+        field.describe(&["type"], "null".into());
         if field.is_set() {
             field.problem(why);
         }
@@ -81,6 +100,7 @@ impl<'a> Fields<'a> {
     }
 
     pub fn finish(self) {
+        self.at.describe(&["additionalProperties"], false.into());
         for (key, field) in self.entries().filter(|(key, _)| !is_among(key, &self.known)) {
             let nearest = names::nearest(key, self.known.iter().copied()).unwrap_or_default();
             field.problem(format!("unknown field; the nearest known one is {nearest}"));
@@ -95,12 +115,28 @@ fn is_among(key: &str, names: &[&str]) -> bool {
 impl<'a> Field<'a> {
     fn child(&self, name: &str, value: Option<&'a Value>) -> Self {
         let path = if self.path.is_empty() { name.to_owned() } else { format!("{}.{name}", self.path) };
-        Self { path, value, problems: self.problems }
+        Self { path, pointer: self.pointer_to(&["properties", name]), value, problems: self.problems }
+    }
+
+    fn pointer_to(&self, keys: &[&str]) -> Vec<String> {
+        let keys = self.pointer.iter().map(String::as_str).chain(keys.iter().copied());
+        keys.filter(|_| self.is_being_described()).map(str::to_owned).collect()
+    }
+
+    pub fn is_being_described(&self) -> bool {
+        self.problems.schema.is_some()
+    }
+
+    /// Sets a keyword of this field's schema, if one is being made.
+    pub fn describe(&self, keyword: &[&str], value: Value) {
+        if let Some(schema) = &self.problems.schema {
+            *self.pointer_to(keyword).iter().fold(&mut *schema.borrow_mut(), |schema, key| &mut schema[key]) = value;
+        }
     }
 
     pub fn problem(&self, what: impl Display) {
         let path = if self.path.is_empty() { "the document" } else { &self.path };
-        self.problems.0.borrow_mut().push(format!("{path}: {what}"));
+        self.problems.lines.borrow_mut().push(format!("{path}: {what}"));
     }
 
     fn wrong<T>(&self, what: impl Display) -> Option<T> {
@@ -122,6 +158,7 @@ impl<'a> Field<'a> {
     }
 
     pub fn fields(self) -> Fields<'a> {
+        self.describe(&["type"], json!(["object", "null"]));
         let map =
             self.value().and_then(|value| value.as_object().or_else(|| self.wrong("must be a mapping of fields")));
         Fields { at: self, map, known: Vec::new() }
@@ -129,15 +166,20 @@ impl<'a> Field<'a> {
 
     /// The items of a list. A single value stands for a list of one.
     pub fn items(&self) -> Vec<Self> {
-        let item = |(index, value)| Self { path: format!("{}[{index}]", self.path), value: Some(value), ..*self };
+        let item = |path, value| Self { path, pointer: self.pointer_to(&["items"]), value, problems: self.problems };
         match self.value() {
-            Some(Value::Array(values)) => values.iter().enumerate().map(item).collect(),
-            Some(_) => vec![self.clone()],
-            None => Vec::new(),
+            Some(Value::Array(values)) => values
+                .iter()
+                .enumerate()
+                .map(|(index, value)| item(format!("{}[{index}]", self.path), Some(value)))
+                .collect(),
+            None if !self.is_being_described() => Vec::new(),
+            value => vec![item(self.path.clone(), value)],
         }
     }
 
     pub fn text(&self) -> Option<String> {
+        self.describe(&["type"], json!(["string", "integer", "boolean", "null"]));
         match self.value()? {
             Value::String(text) => Some(text.trim().to_owned()),
             Value::Number(number) if number.is_f64() => self.wrong("must be in quotes, or YAML reads it as a number"),
@@ -151,6 +193,8 @@ impl<'a> Field<'a> {
     }
 
     pub fn choice<T: Copy>(&self, choices: &[(&str, T)]) -> Option<T> {
+        self.describe(&["pattern"], choices.iter().map(|(name, _)| super::schema::any_case(name)).join("|").into());
+        self.describe(&["examples"], choices.iter().map(|(name, _)| *name).collect());
         self.parsed(|text| {
             let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(text)).map(|(_, value)| *value);
             chosen.ok_or_else(|| format!("'{text}' must be {}", choices.iter().map(|(name, _)| name).join(" or ")))
@@ -158,6 +202,7 @@ impl<'a> Field<'a> {
     }
 
     pub fn flag(&self) -> bool {
+        self.describe(&["examples"], json!([true, false]));
         self.parsed(super::parse_flag) == Some(true)
     }
 

@@ -156,7 +156,7 @@ fn step(field: Field, groups: &[&str]) -> RecoverStep {
         group: fields.get("backupName").text(),
         filter: filter(&mut fields),
         existing: fields.get("existingResourcePolicy").choice(&policies),
-        status_of: Some(fields.get("restoreStatus")).filter(Field::is_set).map(|field| {
+        status_of: Some(fields.get("restoreStatus")).filter(|it| it.is_set() || it.is_being_described()).map(|field| {
             let mut fields = field.fields();
             let filter = Filter { cluster_scoped: true, ..types(&mut fields) };
             fields.finish();

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
+use serde_json::json;
 
 use super::fields::{Field, Fields};
 use crate::names;
@@ -20,7 +21,8 @@ pub fn read(field: Field) -> Option<LabelSelector> {
         let named = ["matchLabels", "matchExpressions"].iter().any(|name| name.eq_ignore_ascii_case(key));
         named || field.value().is_some_and(|value| value.is_object() || value.is_array())
     });
-    let (labels, expressions) = if is_full_form {
+    let at = fields.at.clone();
+    let (labels, expressions) = if is_full_form || at.is_being_described() {
         let labels = labels(&fields.get("matchLabels").fields());
         let expressions = fields.get("matchExpressions").items().into_iter().filter_map(expression).collect();
         fields.finish();
@@ -28,6 +30,9 @@ pub fn read(field: Field) -> Option<LabelSelector> {
     } else {
         (labels(&fields), Vec::new())
     };
+    at.describe(&["additionalProperties"], json!({"type": ["string", "integer", "boolean"]}));
+    at.describe(&["type"], json!(["object", "null", "string"]));
+    at.describe(&["maxLength"], 0.into());
     let selector = LabelSelector {
         match_labels: Some(labels).filter(|labels| !labels.is_empty()),
         match_expressions: Some(expressions).filter(|expressions| !expressions.is_empty()),

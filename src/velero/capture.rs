@@ -160,6 +160,26 @@ impl Capture {
 impl Operation for Capture {
     type Choices = Choices;
 
+    async fn check_rights(&self) -> Result<()> {
+        let (cluster, namespace) = (&self.velero.cluster, self.application.namespace.as_str());
+        let is_cluster_wide = self.groups.iter().any(|group| group.filter.cluster_scoped);
+        let mut rights = k8s::rights_of("capture-target", Some(namespace).filter(|_| !is_cluster_wide));
+        // The shipped role lists every type, but the groups' own types will do.
+        if let Some(all) = rights.iter().position(|right| right.resource == "*").map(|index| rights.remove(index))
+            && !cluster.has_right(&all).await?
+        {
+            let types = k8s::discover(&cluster.client).await?;
+            let selected = self.groups.iter().flat_map(|group| catalog::select(&types, &group.filter)).flatten();
+            rights.extend(selected.map(|of| k8s::Right {
+                namespace: of.namespaced.then(|| namespace.to_owned()),
+                group: of.group.clone(),
+                resource: of.plural.clone(),
+                ..all.clone()
+            }));
+        }
+        self.velero.require_rights("capture", [rights, k8s::rights_of("capture-cluster", None)].concat()).await
+    }
+
     async fn plan(&self) -> Result<Plan<Choices>> {
         let cluster = &self.velero.cluster;
         let names = self.groups.iter().map(|group| group.name.as_str()).collect_vec();

@@ -117,6 +117,10 @@ impl Recover {
 impl Operation for Recover {
     type Choices = Choices;
 
+    async fn check_rights(&self) -> Result<()> {
+        self.velero.require_rights("recover", k8s::rights_of("recover-cluster", None)).await
+    }
+
     async fn plan(&self) -> Result<Plan<Choices>> {
         let check = async || self.check(self.velero.find_location().await?, &self.choice).await;
         let (location, set) = self.checked.get_or_try_init(check).await?;

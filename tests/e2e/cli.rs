@@ -58,3 +58,11 @@ fn bad_input_is_refused_with_its_cause_and_the_next_step() {
     assert_refused("capture -f - --into-namespace x", shop.as_bytes(), "only for recover");
     assert_refused("capture -f -", shop.as_bytes(), "KUBECONFIG");
 }
+
+#[test]
+fn the_completions_complete() {
+    let (_, script) = stepback("--completions bash", b"");
+    let try_it = "COMP_WORDS=(stepback --req); COMP_CWORD=1; _stepback stepback --req stepback; echo ${COMPREPLY[@]}";
+    let output = Command::new("bash").args(["-c", &format!("{script}\n{try_it}")]).output().unwrap();
+    assert_eq!(String::from_utf8(output.stdout).unwrap(), "--request-id\n");
+}

@@ -184,7 +184,7 @@ async fn strict_scheduling_immediate_binding_and_retained_volumes() {
           provisioner: rancher.io/local-path, volumeBindingMode: Immediate, reclaimPolicy: Retain}",
     )
     .await;
-    let etcd = Etcd { lab: lab.clone(), size: 1, password: None, pki: None, service: "etcd" };
+    let etcd = Etcd::planned(&lab, 1);
     let on_that_class = |workload: &mut Value| {
         strict(workload);
         let template = &mut workload["spec"]["volumeClaimTemplates"][0];

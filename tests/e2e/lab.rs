@@ -2,6 +2,7 @@
 
 pub mod etcd;
 pub mod kills;
+pub mod overlay;
 pub mod proxy;
 pub mod run;
 pub mod shop;

@@ -3,6 +3,7 @@
 //! Each test has namespaces of its own, which it removes when it passes. Tests named `rN` are the field reports in
 //! `docs/testing.md`.
 
+mod argo;
 mod capture;
 mod cli;
 mod datadir;
@@ -11,6 +12,9 @@ mod etcd_layouts;
 mod etcd_restore;
 mod etcd_rollback;
 mod etcd_snapshot;
+mod gitops;
 mod kubedb;
 mod lab;
+mod observing;
+mod overlays;
 mod recover;

@@ -108,6 +108,10 @@ async fn r1_r13_r15_ramens_examples_bring_everything_back_from_the_bucket_alone(
         .replace("name: shop", "name: volumereplicationgroup-sample");
     lab.run("recover", &by_suffix).cli().await.succeeded();
     assert_eq!(lab.get("sample2s", "two").await["spec"]["size"], 2);
+    // Here, because only one test at a time can have OADP's namespace.
+    let example = crate::lab::overlay::Checkout::new(&lab);
+    example.apply("openshift").await;
+    example.tick("capture").await.succeeded();
     for definition in &definitions[..2] {
         lab.delete("customresourcedefinitions", definition).await;
     }

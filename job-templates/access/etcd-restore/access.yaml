@@ -49,3 +49,12 @@ metadata:
   labels: {velero.io/exclude-from-backup: "true"}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: stepback-etcd-restore-cluster}
 subjects: [{kind: ServiceAccount, name: stepback-etcd-restore, namespace: stepback}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: stepback-etcd-restore-kubedb
+  namespace: my-app
+  labels: {velero.io/exclude-from-backup: "true"}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: stepback-etcd-restore-kubedb}
+subjects: [{kind: ServiceAccount, name: stepback-etcd-restore, namespace: stepback}]

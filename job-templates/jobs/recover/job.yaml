@@ -26,6 +26,7 @@ spec:
           image: stepback
           args: [recover]
           env:
+            - {name: STEPBACK_NAMESPACE, value: my-app}
             - {name: STEPBACK_SPEC, value: /etc/stepback/request.yaml}
             - {name: STEPBACK_REQUEST_ID, value: recover-1}
           resources:

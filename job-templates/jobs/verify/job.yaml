@@ -26,6 +26,7 @@ spec:
           image: stepback
           args: [verify]
           env:
+            - {name: STEPBACK_NAMESPACE, value: my-app}
             - {name: STEPBACK_SPEC, value: /etc/stepback/request.yaml}
           resources:
             requests: {cpu: 50m, memory: 64Mi}

@@ -43,11 +43,18 @@ impl Swap<'_> {
         if self.choices().done.hold.is_none() {
             self.save_target().await?;
         }
+        self.keep_paused().await?;
         if let Some(Hold { pause: Some(pause), .. }) = &self.choices().done.hold {
-            self.database.pause_provisioner().await?;
             self.database.pause_backups(pause).await?;
         }
         Ok(())
+    }
+
+    /// Others can lift a pause, so this is repeated before each step that depends on it.
+    pub(super) async fn keep_paused(&self) -> Result<()> {
+        let Some(hold) = &self.choices().done.hold else { return Ok(()) };
+        self.database.pause_reconcilers(&hold.reconcilers).await?;
+        if hold.pause.is_some() { self.database.pause_provisioner().await } else { Ok(()) }
     }
 
     async fn save_target(&self) -> Result<()> {
@@ -65,12 +72,13 @@ impl Swap<'_> {
         )
         .await?;
 
+        let reconcilers = database.find_reconcilers(&target).await?;
         let pause = match &target.workload.kubedb {
             Some(etcd) => Some(database.plan_pause(etcd).await?),
             None => None,
         };
         self.record(|done| {
-            done.hold = Some(Hold { secret: name, pause });
+            done.hold = Some(Hold { secret: name, pause, reconcilers });
             // A rollback comes with the values from before its restore.
             done.cluster_state.get_or_insert_with(|| cluster_state(&choices.layout, &target));
         })
@@ -82,9 +90,7 @@ impl Swap<'_> {
     /// Before each step that deletes or starts something: nothing else may be at work on the members.
     pub(super) async fn guard(&self) -> Result<()> {
         let choices = self.choices();
-        if choices.is_kubedb {
-            self.database.pause_provisioner().await?;
-        }
+        self.keep_paused().await?;
         let found = self.database.workloads(choices.is_kubedb).get_metadata_opt(self.database.name()).await?;
         if found.is_some_and(|found| k8s::mark_on(&found) != Some(&k8s::request_mark(&choices.owner))) {
             let back = Reason::TargetChanged.failed("something has made the workload again in the middle of the swap");
@@ -101,8 +107,11 @@ impl Swap<'_> {
 
     pub(super) async fn let_go_of_target(&self) -> Result<()> {
         let choices = self.choices();
-        if let Some(Hold { pause: Some(pause), .. }) = &choices.done.hold {
-            self.database.resume(pause).await?;
+        if let Some(hold) = &choices.done.hold {
+            if let Some(pause) = &hold.pause {
+                self.database.resume(pause).await?;
+            }
+            self.database.resume_reconcilers(&hold.reconcilers).await?;
         }
         self.record(|done| done.hold = None).await?;
         let restore = if let Source::OldVolumes { restore, .. } = &choices.source { Some(restore) } else { None };

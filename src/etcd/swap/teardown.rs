@@ -104,9 +104,7 @@ impl Swap<'_> {
             self.check_revision().await?;
         }
         try_join_all(choices.done.incoming.iter().map(|volume| database.require_volume(volume))).await?;
-        if choices.is_kubedb {
-            database.pause_provisioner().await?;
-        }
+        self.keep_paused().await?;
         match found {
             Some(found) => self.orphan_workload(&k8s::uid_of(&found)).await,
             None => Ok(()),

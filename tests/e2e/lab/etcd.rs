@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use tokio::process::Command;
 
 use super::run::{Run, assert_no_secret};
-use super::{Lab, eventually, name, read, sh, text};
+use super::{Lab, NODE, eventually, name, read, sh, text};
 
 pub type Keys = BTreeMap<String, String>;
 
@@ -52,7 +52,7 @@ impl Pki {
         let leaf =
             "-CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE -addext extendedKeyUsage=serverAuth,clientAuth";
         openssl("ca", "ca", "").await;
-        openssl("server", "etcd", &format!("{leaf} -addext subjectAltName=DNS:*.{domain},IP:127.0.0.1")).await;
+        openssl("server", "etcd", &format!("{leaf} -addext subjectAltName=DNS:*.{domain},IP:{NODE}")).await;
         openssl("root", "root", leaf).await;
         let files = ["ca.crt", "server.crt", "server.key", "root.crt", "root.key"];
         Self(files.map(|file| (file, std::fs::read_to_string(folder.path().join(file)).unwrap())).into())
@@ -60,13 +60,18 @@ impl Pki {
 }
 
 impl Etcd {
+    /// One that something else is to deploy.
+    pub fn planned(lab: &Lab, size: usize) -> Self {
+        Self { lab: lab.clone(), size, password: None, pki: None, service: "etcd" }
+    }
+
     pub async fn start(name: &str, layout: &str, size: usize) -> Self {
         Self::start_with(name, layout, size, "3.6", |_| {}).await
     }
 
     /// `change` may edit the StatefulSet first.
     pub async fn start_with(name: &str, layout: &str, size: usize, version: &str, change: impl Fn(&mut Value)) -> Self {
-        let mut etcd = Self { lab: Lab::new(name).await, size, password: None, pki: None, service: "etcd" };
+        let mut etcd = Self::planned(&Lab::new(name).await, size);
         if layout == "kamaji" {
             let pki = Pki::new(&etcd.domain()).await;
             etcd.secret("etcd-certs", json!({"ca.crt": pki.0["ca.crt"], "server.pem": pki.0["server.crt"], "server-key.pem": pki.0["server.key"]})).await;
@@ -78,19 +83,27 @@ impl Etcd {
     }
 
     pub async fn deploy(&self, layout: &str, version: &str, change: impl Fn(&mut Value)) {
-        self.lab.apply(&read("tests/fixtures/etcd/common.yaml")).await;
-        let yaml = read(&format!("tests/fixtures/etcd/{layout}.yaml"))
-            .replace("INITIAL_PEERS", &self.peers("http", self.size))
-            .replace("INITIAL_TLS_PEERS", &self.peers("https", self.size))
-            .replace("REPLICAS", &self.size.to_string())
-            .replace("MINOR", version)
-            .replace("NAMESPACE.svc", &format!("{}.svc", self.lab.namespace));
-        for mut object in stepback::yaml::documents(&yaml).unwrap() {
+        for mut object in self.manifests(layout, version) {
             if object["kind"] == "StatefulSet" {
                 change(&mut object);
             }
             self.lab.apply_json(object).await;
         }
+    }
+
+    pub fn manifests(&self, layout: &str, version: &str) -> Vec<Value> {
+        let yaml = ["common", layout]
+            .map(|file| read(&format!("tests/fixtures/etcd/{file}.yaml")))
+            .join("---\n")
+            .replace("INITIAL_PEERS", &self.peers("http", self.size))
+            .replace("INITIAL_TLS_PEERS", &self.peers("https", self.size))
+            .replace("REPLICAS", &self.size.to_string())
+            .replace("MINOR", version)
+            .replace("NAMESPACE.svc", &format!("{}.svc", self.lab.namespace))
+            .replace("/NAMESPACE", &format!("/{}", self.lab.namespace));
+        let mut objects = stepback::yaml::documents(&yaml).unwrap();
+        objects.iter_mut().for_each(|object| object["metadata"]["namespace"] = self.lab.namespace.clone().into());
+        objects
     }
 
     pub fn domain(&self) -> String {

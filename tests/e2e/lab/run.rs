@@ -263,7 +263,15 @@ impl Report {
             .lines()
             .rev()
             .find_map(|line| serde_json::from_str::<Value>(line).ok().filter(|it| it["outcome"].is_string()));
-        Self { code, json: json.unwrap_or_default(), log }
+        Self { code, json: json.unwrap_or_else(|| Self::from_text(&log)), log }
+    }
+
+    /// The shipped manifests print the report for people.
+    fn from_text(log: &str) -> Value {
+        let (log, hint) = log.split_once("\nnext: ").map_or((log, None), |(log, hint)| (log, Some(hint)));
+        let (verdict, message) = log.lines().last().and_then(|line| line.split_once(": ")).unwrap_or_default();
+        let (outcome, reason) = verdict.trim_end_matches(')').split_once(" (").unwrap_or((verdict, verdict));
+        json!({"outcome": outcome, "reason": reason, "message": message, "hint": hint})
     }
 
     #[track_caller]

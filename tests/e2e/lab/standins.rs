@@ -33,7 +33,7 @@ impl KubeDb {
 }
 
 fn members(lab: &Lab, size: usize) -> Etcd {
-    Etcd { lab: lab.clone(), size, password: None, pki: None, service: "etcd-pods" }
+    Etcd { service: "etcd-pods", ..Etcd::planned(lab, size) }
 }
 
 async fn install_definitions(lab: &Lab) {
@@ -46,18 +46,23 @@ async fn install_definitions(lab: &Lab) {
                     .unwrap()
                     .remove(0)
             }
-            Err(_) => {
-                let schema =
-                    json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
-                let versions = json!([{"name": version, "served": true, "storage": true, "subresources": {"status": {}}, "schema": schema}]);
-                json!({
-                    "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition", "metadata": {"name": format!("{plural}.{group}")},
-                    "spec": {"group": group, "scope": scope, "names": {"kind": kind, "plural": plural}, "versions": versions},
-                })
-            }
+            Err(_) => schemaless(group, version, kind, scope),
         };
         lab.apply_json(definition).await;
     }
+}
+
+pub fn schemaless(group: &str, version: &str, kind: &str, scope: &str) -> Value {
+    let plural = format!("{}s", kind.to_lowercase()).replace("ys", "ies");
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    let version =
+        json!({"name": version, "served": true, "storage": true, "subresources": {"status": {}}, "schema": schema});
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": {"name": format!("{plural}.{group}")},
+        "spec": {"group": group, "scope": scope, "names": {"kind": kind, "plural": plural}, "versions": [version]},
+    })
 }
 
 impl Lab {

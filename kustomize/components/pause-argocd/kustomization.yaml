@@ -1,0 +1,4 @@
+# Lets etcd-restore pause what manages the database in argocd.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+resources: [binding.yaml]

@@ -1,0 +1,11 @@
+# yaml-language-server: $schema=../../../docs/schemas/etcdopsrequest.json
+apiVersion: ops.kubedb.com/v1alpha1
+kind: EtcdOpsRequest
+metadata: {name: undo-the-damage}
+spec:
+  type: Restore
+  databaseRef: {name: etcd}
+  timeout: 10m
+  restore:
+    fullDBRepository: {name: backups}
+    keepOldVolumes: true
