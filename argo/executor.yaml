@@ -19,5 +19,6 @@ subjects:
   - {kind: ServiceAccount, name: stepback-capture, namespace: stepback}
   - {kind: ServiceAccount, name: stepback-verify, namespace: stepback}
   - {kind: ServiceAccount, name: stepback-recover, namespace: stepback}
+  - {kind: ServiceAccount, name: stepback-drill, namespace: stepback}
   - {kind: ServiceAccount, name: stepback-etcd-snapshot, namespace: stepback}
   - {kind: ServiceAccount, name: stepback-etcd-restore, namespace: stepback}

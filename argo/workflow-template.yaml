@@ -59,6 +59,7 @@ spec:
           - {name: STEPBACK_VELERO_NAMESPACE, value: "{{inputs.parameters.velero-namespace}}"}
           - {name: STEPBACK_DRY_RUN, value: "{{inputs.parameters.dry-run}}"}
           - {name: STEPBACK_OUTPUTS, value: /outputs}
+          - {name: TMPDIR, value: /outputs}
         resources: &resources
           requests: {cpu: 50m, memory: 64Mi}
           limits: {memory: 512Mi}

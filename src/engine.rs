@@ -33,6 +33,11 @@ pub trait Operation {
         Ok(())
     }
 
+    /// Sees to what other requests have left in force on the target. It is asked once the lock is held.
+    async fn tidy_up_after_others(&self) -> Result<()> {
+        Ok(())
+    }
+
     /// Checks every precondition and makes the first choices. It writes nothing.
     async fn plan(&self) -> Result<Plan<Self::Choices>>;
 
@@ -58,6 +63,11 @@ pub trait Operation {
 
     /// Takes back all that the steps did. Like a step, it may be cut short and run again.
     async fn undo(&self, _journal: &Journal<Self::Choices>) -> Result<()> {
+        Ok(())
+    }
+
+    /// Ends what must not stay in force once this run has failed or been stopped. After a signal it has little time.
+    async fn wind_down(&self, _journal: &Journal<Self::Choices>) -> Result<()> {
         Ok(())
     }
 

@@ -12,6 +12,7 @@ mod kubestash;
 mod layout;
 mod member;
 mod notes;
+mod preview;
 mod reconcilers;
 mod release;
 mod repository;

@@ -14,9 +14,9 @@ pub use self::discovery::{ResourceType, discover};
 pub use self::lease::LeaseLock;
 pub use self::objects::*;
 pub use self::own_pod::OwnPod;
-pub use self::records::{RecordStore, records_by, records_of};
+pub use self::records::{RecordStore, prune_records, records_by, records_of};
 pub use self::rights::{Right, rights_of};
-pub use self::wait::{Seen, gone, pod_state, until};
+pub use self::wait::{Seen, gone, pod_state, until, until_all};
 use crate::engine::Progress;
 
 /// What every operation is given to work with.
@@ -38,6 +38,14 @@ impl Cluster {
 
     pub fn global_api<K: kube::Resource<DynamicType = ()>>(&self) -> kube::Api<K> {
         kube::Api::all(self.client.clone())
+    }
+
+    /// In `namespace`, unless the type is cluster-scoped.
+    pub fn api_of(&self, of: &ResourceType, namespace: &str) -> kube::Api<kube::api::DynamicObject> {
+        match of.namespaced {
+            true => kube::Api::namespaced_with(self.client.clone(), namespace, &of.resource()),
+            false => kube::Api::all_with(self.client.clone(), &of.resource()),
+        }
     }
 
     /// For a kind that has no type here, or whose every field must survive a round trip.

@@ -1,8 +1,11 @@
 //! Documents into checked types, with every problem reported at once.
 
 mod etcd;
+mod expression;
 mod fields;
+mod hooks;
 mod protection;
+mod recipe;
 mod schema;
 mod selector;
 mod values;
@@ -10,8 +13,13 @@ mod values;
 use serde_json::Value;
 
 pub use self::etcd::{EtcdAction, EtcdRequest, EtcdSettings, Reference, Restore, Snapshot};
+pub use self::expression::Expression;
 use self::fields::{Fields, Problems};
-pub use self::protection::{CaptureGroup, ExistingPolicy, Filter, Protection, RecoverStep};
+pub use self::hooks::{Gate, Hook, HookAction, Targets, Test};
+pub use self::protection::{
+    CaptureGroup, Entry, ExistingPolicy, Filter, Protection, RecoverStep, Volumes, hooks_in, work_in,
+};
+pub use self::recipe::RecipeRef;
 pub use self::schema::schemas;
 pub use self::values::{parse_duration, parse_flag, parse_time};
 use crate::failure::{Failure, Reason, Result};
@@ -61,14 +69,43 @@ pub fn parse(text: &str) -> Result<Vec<Document>> {
         let place = if values.len() > 1 { format!("document {}: ", index + 1) } else { String::new() };
         problems.extend(found.into_lines().map(|problem| format!("{place}{problem}")));
     }
-    match problems.as_slice() {
-        [] if documents.is_empty() => Err(invalid(format!("the file holds no {} and no {}", PROTECTION.0, ETCD.0))),
-        [] => Ok(documents),
-        [problem] => Err(invalid(problem)),
-        _ => {
-            let shown = problems[..problems.len().min(50)].join("\n  ");
-            Err(invalid(format!("the file has {} problems:\n  {shown}", problems.len())))
+    if documents.is_empty() && problems.is_empty() {
+        return Err(invalid(format!("the file holds no {} and no {}", PROTECTION.0, ETCD.0)));
+    }
+    for Document { body, .. } in &mut documents {
+        let Body::Protection(protection) = body else { continue };
+        let is_named =
+            |value: &&&Value| protection.recipe.as_ref().is_some_and(|it| value["metadata"]["name"] == it.name);
+        if let Some(recipe) = values.iter().filter(|value| value["kind"] == recipe::KIND).find(is_named) {
+            problems.extend(compiled(protection, recipe));
         }
+    }
+    no_problems(&problems).map(|()| documents)
+}
+
+impl Protection {
+    /// For a Recipe that is not in the file, but in the cluster.
+    pub fn compile(&mut self, recipe: &Value) -> Result<()> {
+        no_problems(&compiled(self, recipe))
+    }
+}
+
+fn compiled(protection: &mut Protection, recipe: &Value) -> Vec<String> {
+    let problems = Problems::default();
+    recipe::compile(protection, recipe, &problems);
+    let name = recipe["metadata"]["name"].as_str().unwrap_or_default();
+    problems.into_lines().map(|problem| format!("Recipe {name}: {problem}")).collect()
+}
+
+fn no_problems(problems: &[String]) -> Result<()> {
+    match problems {
+        [] => Ok(()),
+        [problem] => Err(invalid(problem)),
+        _ => Err(invalid(format!(
+            "there are {} problems:\n  {}",
+            problems.len(),
+            problems[..problems.len().min(50)].join("\n  ")
+        ))),
     }
 }
 

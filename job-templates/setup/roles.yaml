@@ -52,6 +52,7 @@ metadata:
 rules:
   - {apiGroups: ["*"], resources: ["*"], verbs: [list]}
   - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  - {apiGroups: [ramendr.openshift.io], resources: [recipes], verbs: [get]}
 ---
 # Cluster-wide.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -69,8 +70,17 @@ metadata:
   name: stepback-recover
   labels: {velero.io/exclude-from-backup: "true"}
 rules:
-  - {apiGroups: [velero.io], resources: [backups], verbs: [get, create]}
-  - {apiGroups: [velero.io], resources: [restores], verbs: [get, list, watch, create]}
+  - {apiGroups: [velero.io], resources: [backups, podvolumebackups], verbs: [get, create]}
+  - {apiGroups: [velero.io], resources: [restores, serverstatusrequests], verbs: [get, list, watch, create]}
+---
+# In the application's namespace.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: stepback-recover-target
+  labels: {velero.io/exclude-from-backup: "true"}
+rules:
+  - {apiGroups: ["*"], resources: ["*"], verbs: [get, list, watch, create, patch, update, delete]}
 ---
 # Cluster-wide, because the application's namespace may not exist.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -81,6 +91,20 @@ metadata:
 rules:
   - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch, patch]}
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get, list, watch]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get, patch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get, list]}
+---
+# In the application's namespace, if a capture has hooks.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: stepback-hooks
+  labels: {velero.io/exclude-from-backup: "true"}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [pods/exec], verbs: [get, create]}
+  - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [list, patch]}
+  - {apiGroups: ["*"], resources: ["*"], verbs: [list, watch]}
 ---
 # In the database's namespace, to find the members and the repository.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -57,7 +57,9 @@ async fn dispatch(session: &Session) -> Result<Answer> {
                 })
                 .await
         }
-        (EtcdRollback | Release, document) => after_restore(session, command, document.as_ref()).await?,
+        (EtcdRollback | Release, document @ (None | Some(Document { body: Body::Etcd(_), .. }))) => {
+            after_restore(session, command, document.as_ref()).await?
+        }
         (_, Some(document)) => match &document.body {
             Body::Protection(protection) => protect(session, command, &document, protection).await?,
             Body::Etcd(request) => snapshot_or_restore(session, &document, request).await?,
@@ -107,6 +109,11 @@ fn set_choice(session: &Session) -> SetChoice {
 async fn protect(session: &Session, command: Command, document: &Document, protection: &Protection) -> Result<Ending> {
     let (velero, application) = (session.velero().await?, application(session, document).await?);
     let home = velero.namespace.clone();
+    if command == Command::Release {
+        let release = velero::Release::new(velero, &application);
+        return session.run(&release, release.request(), &home, STEP_TIMEOUT).await;
+    }
+    let protection = documents::with_recipe(session, protection.clone(), &application.namespace).await?;
     if command == Command::Capture {
         let id = session.settle_request_id(DefaultId::Job).await?;
         if !matches!(SetChoice::from(id.as_str()), SetChoice::Id(_)) {
@@ -114,12 +121,12 @@ async fn protect(session: &Session, command: Command, document: &Document, prote
                 invalid("request_id", format!("--set would not take '{id}' for an id")).hint("Put a word before it.")
             );
         }
-        let capture = Capture::new(velero, application, protection.clone(), id);
+        let capture = Capture::new(velero, application, protection, id);
         session.run(&capture, capture.request(), &home, STEP_TIMEOUT).await
     } else {
         let id = session.settle_request_id(DefaultId::NotInAPod).await?;
-        let (into, order) = (session.options.into_namespace.clone(), protection.recover_order.clone());
-        let recover = Recover::new(velero, application, into, order, set_choice(session), id);
+        let into = session.options.into_namespace.clone();
+        let recover = Recover::new(velero, application, into, protection, set_choice(session), id);
         session.run(&recover, recover.request(), &home, STEP_TIMEOUT).await
     }
 }

@@ -9,7 +9,10 @@ use k8s_openapi::api::core::v1::ConfigMap;
 use super::options::{Command, invalid};
 use super::session::Session;
 use crate::failure::{Reason, Result, some_of};
-use crate::spec::{self, Body, Document, EtcdAction};
+use crate::k8s::{self, Kind};
+use crate::spec::{self, Body, Document, EtcdAction, Protection, RecipeRef};
+
+const RECIPE: Kind = Kind::new("ramendr.openshift.io", "v1alpha1", "Recipe", "recipes");
 
 /// `None` if the options name no document.
 pub async fn load(session: &Session) -> Result<Option<Vec<Document>>> {
@@ -58,6 +61,26 @@ async fn read_config_map(session: &Session, reference: &str) -> Result<String> {
     Err(invalid("spec_configmap", format!("there is no ConfigMap {name} in {}", namespaces.join(" or "))))
 }
 
+/// With the orders of its Recipe, if that is in the cluster and not in the file.
+pub async fn with_recipe(session: &Session, mut protection: Protection, namespace: &str) -> Result<Protection> {
+    if let Some(RecipeRef { name, namespace: home, .. }) = protection.recipe.clone() {
+        let (cluster, home) = (session.cluster().await?, home.as_deref().unwrap_or(namespace));
+        let read = async || k8s::get_if_served(&cluster.dynamic_api(&RECIPE, home), &name).await;
+        let recipe = session.patiently("reading the Recipe", read).await?.ok_or_else(|| {
+            let missing =
+                Reason::NotFound.refused(format!("the Recipe {home}/{name} is neither in the file nor in the cluster"));
+            missing.hint("Add it to the file as a second document, where it outlasts the cluster.")
+        })?;
+        protection.compile(&serde_json::json!(recipe))?;
+    }
+    match protection.namespaces.iter().find(|named| *named != namespace) {
+        Some(other) => Err(Reason::InvalidDocument
+            .refused(format!("the Recipe names the namespace {other}, and the document is for {namespace}"))
+            .hint("Write a document and a Recipe for each namespace.")),
+        None => Ok(protection),
+    }
+}
+
 /// The one document that suits the command. Several will do if they cannot differ in anything that it uses.
 pub fn choose(command: Command, documents: Vec<Document>) -> Result<Document> {
     use Command::*;
@@ -66,14 +89,17 @@ pub fn choose(command: Command, documents: Vec<Document>) -> Result<Document> {
         EtcdSnapshot => {
             ("EtcdOpsRequest of type Snapshot", |body| matches!(action(body), Some(EtcdAction::Snapshot(_))))
         }
-        EtcdRestore | EtcdRollback | Release => {
+        Release => ("VolumeReplicationGroup, or an EtcdOpsRequest of type Restore", |body| {
+            !matches!(action(body), Some(EtcdAction::Snapshot(_)))
+        }),
+        EtcdRestore | EtcdRollback => {
             ("EtcdOpsRequest of type Restore", |body| matches!(action(body), Some(EtcdAction::Restore(_))))
         }
         List | Status | Validate => ("document", |_| true),
     };
     let has_its_order = |document: &Document| match (&document.body, command) {
         (Body::Protection(protection), Capture) => !protection.capture_order.is_empty(),
-        (Body::Protection(protection), Recover) => !protection.recover_order.is_empty(),
+        (Body::Protection(protection), Recover | Release) => !protection.recover_order.is_empty(),
         _ => false,
     };
     let suitable = documents.into_iter().filter(|document| suits(&document.body)).collect_vec();

@@ -10,7 +10,7 @@ use crate::engine::{Ending, Outcome, Record, Summary};
 use crate::etcd::{self, Listed};
 use crate::failure::{Reason, Result};
 use crate::k8s;
-use crate::spec::{Body, Document, EtcdAction};
+use crate::spec::{Body, Document, EtcdAction, Protection, work_in};
 use crate::velero::Manifest;
 
 fn answer(summary: Summary, table: Vec<Vec<String>>) -> Answer {
@@ -23,8 +23,15 @@ fn row<const N: usize>(cells: [&dyn std::fmt::Display; N]) -> Vec<String> {
 
 pub fn validate(documents: &[Document]) -> Answer {
     let described = documents.iter().map(|Document { name, body, .. }| match body {
+        Body::Protection(Protection { recipe: Some(recipe), .. }) => {
+            format!("{name} follows the Recipe {}, which is not in the file", recipe.name)
+        }
         Body::Protection(it) => {
-            format!("{name} has {} groups and {} recovery steps", it.capture_order.len(), it.recover_order.len())
+            format!(
+                "{name} has {} groups and {} recovery steps",
+                work_in(&it.capture_order).count(),
+                work_in(&it.recover_order).count()
+            )
         }
         Body::Etcd(it) if matches!(it.action, EtcdAction::Restore(_)) => {
             format!("{name} restores {}", it.settings.database)

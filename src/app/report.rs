@@ -84,11 +84,34 @@ impl Report {
             vec![format!("{:?}", step.state), seconds, step.id.clone(), step.summary.clone()]
         });
         let mut lines = aligned(&steps.chain(self.table.iter().cloned()).collect_vec());
+        let tallies = if self.outcome == Outcome::Planned { "expected" } else { "accounting" };
+        lines.extend(self.table_of("groups", &["group", "objects", "volumes", "types"]));
+        lines.extend(self.table_of(tallies, &["step", "created", "updated", "same", "different", "left", "failed"]));
+        lines.extend(self.table_of("differences", &["object", "fields"]));
         let kept = self.facts.get("keptVolumes").and_then(Value::as_array).filter(|kept| !kept.is_empty());
         lines.extend(kept.map(|kept| format!("kept volumes: {}", kept.iter().filter_map(Value::as_str).join(", "))));
         lines.extend(self.notes.iter().map(|note| format!("note: {note}")));
         lines.push(self.verdict());
         lines
+    }
+
+    /// A fact that is a list of objects.
+    fn table_of(&self, fact: &str, columns: &[&str]) -> Vec<String> {
+        fn cell(value: &Value) -> String {
+            match value {
+                Value::String(text) => text.clone(),
+                Value::Array(items) => items.iter().map(cell).join(", "),
+                other => other.to_string(),
+            }
+        }
+        let rows = self
+            .facts
+            .get(fact)
+            .and_then(Value::as_array)
+            .filter(|rows| !rows.is_empty() && self.outcome != Outcome::AlreadyDone);
+        let Some(rows) = rows else { return Vec::new() };
+        let rows = rows.iter().map(|row| columns.iter().map(|column| cell(&row[column])).collect());
+        aligned(&[columns.iter().map(|column| column.to_uppercase()).collect()].into_iter().chain(rows).collect_vec())
     }
 
     /// How it ended, and what to do next.

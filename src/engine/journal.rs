@@ -49,6 +49,11 @@ impl<C: Serialize + Clone> Journal<C> {
         self.update(|record| record.holds_target = true).await
     }
 
+    /// For when what a step did has been taken back.
+    pub async fn rewind_to(&self, step: &str) -> Result<()> {
+        self.update(|record| record.rewind_to(step)).await
+    }
+
     pub(super) fn record(&self) -> Record {
         self.record.borrow().clone()
     }

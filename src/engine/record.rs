@@ -150,6 +150,14 @@ impl Record {
         self.steps.iter().find(|step| !matches!(step.state, StepState::Pending | StepState::Done))
     }
 
+    /// Has this step, and all after it, run again.
+    pub fn rewind_to(&mut self, step: &str) {
+        self.steps
+            .iter_mut()
+            .skip_while(|recorded| recorded.id != step)
+            .for_each(|later| later.state = StepState::Pending);
+    }
+
     pub fn steps_done(&self) -> usize {
         self.steps.iter().filter(|step| step.state == StepState::Done).count()
     }

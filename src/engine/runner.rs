@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
+use futures::FutureExt;
 use serde::Serialize;
 use tokio::time::timeout;
 use tracing::{info, warn};
@@ -16,7 +17,8 @@ use super::{
 use crate::failure::{Class, Failure, Reason, Result};
 
 /// For each of the last writes of a run that has been told to stop. Together they fit into a pod's grace period.
-const FAREWELL: Duration = Duration::from_secs(5);
+const FAREWELL: Duration = Duration::from_secs(4);
+const WIND_DOWN_AFTER_SIGNAL: Duration = Duration::from_secs(18);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum Outcome {
@@ -125,6 +127,7 @@ impl<L: Lock> Runner<L> {
     }
 
     async fn perform_locked<O: Operation>(&self, operation: &O) -> Result<Ending> {
+        self.supervisor.run("tidying", async || operation.tidy_up_after_others().await).await?;
         let journal = match self.supervisor.run("checks", async || self.open(operation).await).await? {
             Ok(journal) => journal,
             Err(ending) => return Ok(ending),
@@ -217,6 +220,7 @@ impl<L: Lock> Runner<L> {
         if failure.reason == Reason::LeaseLost || before.steps.is_empty() {
             return failure.before_any_change();
         }
+        self.wind_down(operation, journal).await;
         let undoable = failure.class != Class::Interrupted && operation.can_undo(journal);
         let undone = undoable
             && self.undo(operation, journal).await.map_err(|cause| self.supervisor.progress.note(cause)).is_ok();
@@ -250,6 +254,18 @@ impl<L: Lock> Runner<L> {
             warn!("the record could not be updated, so `status` will not show why this run ended");
         }
         failure
+    }
+
+    /// It goes on for a while after the run has been told to stop, which is when it matters most.
+    async fn wind_down<O: Operation>(&self, operation: &O, journal: &Journal<O::Choices>) {
+        let stop = self.supervisor.stop.clone().then(async |failure| {
+            tokio::time::sleep(WIND_DOWN_AFTER_SIGNAL).await;
+            failure
+        });
+        let lenient = Supervisor { stop: stop.boxed_local().shared(), ..self.supervisor.clone() };
+        if let Err(failure) = lenient.run("winding down", async || operation.wind_down(journal).await).await {
+            self.supervisor.progress.note(failure);
+        }
     }
 
     /// The phase is saved first, so that a run after a crash in here finishes the undo before it trusts any step.

@@ -10,6 +10,7 @@
 //! ```
 
 mod bolt;
+mod census;
 mod contents;
 mod keyhash;
 mod raft;
@@ -23,6 +24,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+pub use self::census::{Census, Changes};
 pub use self::contents::Login;
 pub use self::raft::Peer;
 pub use self::stage::{Order, REVISION_MARGIN, stage};
@@ -142,9 +144,9 @@ pub fn export(paths: &Paths, sink: &mut dyn Write) -> Result<()> {
     write().map_err(failure)
 }
 
-/// Reads a stored snapshot through, as far as it can be checked without a disk.
-pub fn check(source: &mut dyn io::BufRead, allow_missing_checksum: bool) -> Result<()> {
-    let trailer = unpack::unpacked(source, &mut |snapshot| Trailer::copy(snapshot, &mut io::sink(), u64::MAX));
+/// Unpacks a stored snapshot into `sink`, and checks its SHA-256.
+pub fn check(source: &mut dyn io::BufRead, sink: &mut impl Write, allow_missing_checksum: bool) -> Result<()> {
+    let trailer = unpack::unpacked(source, &mut |snapshot| Trailer::copy(snapshot, sink, u64::MAX));
     trailer.map_err(failure)?.finish(allow_missing_checksum).map(drop)
 }
 

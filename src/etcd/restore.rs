@@ -1,5 +1,7 @@
 //! `etcd-restore`: its preconditions, and which of the swap's steps a target and a source call for.
 
+use std::cell::RefCell;
+
 use itertools::Itertools;
 use kube::ResourceExt;
 
@@ -7,6 +9,7 @@ use super::access::Target;
 use super::layout::Layout;
 use super::member::Trouble;
 use super::notes::{self, Note};
+use super::preview::Preview;
 use super::repository::{Published, Repository, Snapshots};
 use super::survey::Survey;
 use super::swap::{self, Choices, Context, Done, MEMBERS_STOPPED, Method, Source, WORKLOAD_RESTORED};
@@ -23,13 +26,14 @@ pub struct Restore {
     asked: spec::Restore,
     /// No helper will read the snapshot, so the plan does.
     is_dry_run: bool,
+    preview: RefCell<Option<Preview>>,
     request: Request,
 }
 
 impl Restore {
     pub fn new(database: Database, asked: spec::Restore, image: Option<String>, is_dry_run: bool, id: String) -> Self {
         let request = database.request(OPERATION, id, &(&database.settings.repository.name, &asked));
-        Self { context: Context::new(database, image), asked, is_dry_run, request }
+        Self { context: Context::new(database, image), asked, is_dry_run, preview: RefCell::default(), request }
     }
 
     pub fn request(&self) -> Request {
@@ -71,17 +75,15 @@ impl Restore {
         };
         let url = snapshots.bucket.url(path);
         let object = snapshots.bucket.head(path).await?.ok_or_else(|| missing(format!("{url} does not exist")))?;
-        if self.is_dry_run || object.size == 0 {
-            let (meter, allow) = (
-                self.database().progress().transfer(format_args!("checking {url}"), object.size),
-                self.asked.allow_missing_checksum,
-            );
-            let checked = snapshots
-                .bucket
-                .download(&object)
-                .read(&meter, move |source| Ok(datadir::check(source, allow)))
-                .await?;
-            checked.map_err(|error| Reason::Internal.failed(error))?.map_err(|failure| failure.context(&url))?;
+        let allow = self.asked.allow_missing_checksum;
+        if object.size == 0 {
+            datadir::check(&mut std::io::empty(), &mut std::io::sink(), allow)
+                .map_err(|failure| failure.context(&url))?;
+        }
+        if self.is_dry_run {
+            let preview =
+                Preview::of(self.database(), &snapshots.bucket, &object, own.map(|it| it.time), allow).await?;
+            self.preview.replace(Some(preview));
         }
         Ok(Source::S3 { object, sha256: own.map(|it| it.sha256.clone()), origin: own.map(|it| it.origin.clone()) })
     }
@@ -169,6 +171,10 @@ impl Operation for Restore {
             }
         };
         let (survey, version) = self.check_cluster(&target, &layout).await?;
+        if let Some(mut preview) = self.preview.take() {
+            preview.compare(database, &survey).await?;
+            self.preview.replace(Some(preview));
+        }
         let image = self.context.image.clone().or(self.is_dry_run.then(String::new));
         // A dead cluster tells no revision, but it has been at least as far as these.
         let earlier =
@@ -268,7 +274,7 @@ impl Operation for Restore {
     }
 
     fn summary(&self, choices: &Choices) -> Summary {
-        choices.summary()
+        self.preview.borrow().iter().fold(choices.summary(), |summary, preview| preview.add_to(summary))
     }
 
     fn can_undo(&self, journal: &Journal<Choices>) -> bool {

@@ -8,7 +8,7 @@ use super::restore::{self, new_token};
 use super::swap::{Choices, Context, Done, MEMBERS_STOPPED, Method, Source, Swap, WORKLOAD_RESTORED, Way};
 use super::volume::Volume;
 use super::{Database, swap};
-use crate::engine::{Journal, Operation, Phase, Plan, Record, Request, Step, StepState, Store, Summary};
+use crate::engine::{Journal, Operation, Phase, Plan, Record, Request, Step, StepState, Summary};
 use crate::failure::{Failure, Reason, Result, some_of};
 use crate::k8s::{self, Cluster, RecordStore};
 
@@ -45,14 +45,14 @@ impl Database {
 
     /// Records that a request no longer keeps any volume.
     pub(super) async fn mark_released(&self, request: &Request, change: impl FnOnce(&mut Record)) -> Result<()> {
-        let store = RecordStore::of_other(&self.cluster, &self.namespace, request);
-        let Some(mut record) = store.load().await? else { return Ok(()) };
-        let mut choices = choices_in(&record)?;
-        choices.done.released = true;
-        record.summary.facts = choices.summary().facts;
-        record.choices = serde_json::json!(choices);
-        change(&mut record);
-        store.save(&record).await
+        let release = |record: &mut Record| {
+            let mut choices = choices_in(record)?;
+            choices.done.released = true;
+            (record.summary.facts, record.choices) = (choices.summary().facts, serde_json::json!(choices));
+            change(record);
+            Ok(())
+        };
+        RecordStore::of_other(&self.cluster, &self.namespace, request).amend(release).await
     }
 }
 

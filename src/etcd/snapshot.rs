@@ -12,14 +12,11 @@ use super::datadir::Trailer;
 use super::member::{CALL_TIMEOUT, Trouble, within};
 use super::repository::Published;
 use super::{Database, notes};
-use crate::engine::{Journal, Operation, Phase, Plan, Request, Step, Store, Summary};
+use crate::engine::{Journal, Operation, Plan, Request, Step, Summary};
 use crate::failure::{Class, Reason, Result, some_of};
-use crate::k8s::{self, RecordStore};
-use crate::{lineage, names, s3};
+use crate::{k8s, lineage, names, s3};
 
 const OPERATION: &str = "etcd-snapshot";
-/// Older records add nothing: the repository shows that their requests are done.
-const RECORDS_KEPT: usize = 10;
 
 pub struct Snapshot {
     database: Database,
@@ -144,13 +141,8 @@ impl Snapshot {
         for name in journal.choices().expired.iter().flatten() {
             snapshots.delete(name).await?;
         }
-        let records = k8s::records_of(cluster, namespace, &self.request.target, Some(OPERATION)).await?;
-        for record in records.iter().rev().filter(|record| record.phase == Phase::Succeeded).skip(RECORDS_KEPT) {
-            let store = RecordStore::of_other(cluster, namespace, &record.request);
-            store.load().await?;
-            store.delete().await?;
-        }
-        Ok(())
+        // Older records add nothing: the repository shows that their requests are done.
+        k8s::prune_records(cluster, namespace, &self.request).await
     }
 }
 

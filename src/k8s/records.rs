@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use super::{Cluster, delete_exact, is_status, own_metadata, post_params, request_mark};
-use crate::engine::{Record, Request, Store};
+use crate::engine::{Phase, Record, Request, Store};
 use crate::failure::{Reason, Result};
 use crate::names;
 
@@ -21,6 +21,7 @@ const FORMAT: &str = "1";
 const TARGET_LABEL: &str = "stepback.dev/target";
 const OPERATION_LABEL: &str = "stepback.dev/operation";
 const HOLD_LABEL: &str = "stepback.dev/holds-target";
+const RECORDS_KEPT: usize = 10;
 const CHOICES: &str = "choices.json";
 /// Copied to the Job, so that `kubectl describe` shows them.
 const MIRRORED: [&str; 7] = ["request-id", "record", "phase", "step", "progress", "activity", "problem"];
@@ -56,6 +57,18 @@ impl RecordStore {
     /// For the record of another request than the running one, which is not to be shown on the Job.
     pub fn of_other(cluster: &Cluster, namespace: &str, request: &Request) -> Self {
         Self::new(&Cluster { own_pod: None, ..cluster.clone() }, namespace, request)
+    }
+
+    /// Changes the record, if there is one.
+    pub async fn amend(&self, change: impl FnOnce(&mut Record) -> Result<()>) -> Result<()> {
+        let Some(mut record) = self.load().await? else { return Ok(()) };
+        change(&mut record)?;
+        self.save(&record).await
+    }
+
+    pub async fn remove(&self) -> Result<()> {
+        self.load().await?;
+        self.delete().await
     }
 
     fn see(&self, found: Option<&ConfigMap>) {
@@ -143,6 +156,15 @@ pub async fn records_of(
 ) -> Result<Vec<Record>> {
     let of_operation = operation.map(|operation| format!(",{OPERATION_LABEL}={operation}")).unwrap_or_default();
     list(&cluster.api(namespace), &format!("{}{of_operation}", of_target(target))).await
+}
+
+/// Deletes all but the latest few records of an operation's finished requests.
+pub async fn prune_records(cluster: &Cluster, namespace: &str, request: &Request) -> Result<()> {
+    let records = records_of(cluster, namespace, &request.target, Some(&request.operation)).await?;
+    for record in records.iter().rev().filter(|record| record.phase == Phase::Succeeded).skip(RECORDS_KEPT) {
+        RecordStore::of_other(cluster, namespace, &record.request).remove().await?;
+    }
+    Ok(())
 }
 
 /// The records of one operation, whatever their targets.

@@ -1,5 +1,6 @@
 //! Waiting on an object by watching it. The deadline, and any retry, are the runner's.
 
+use std::collections::BTreeMap;
 use std::pin::pin;
 
 use futures::TryStreamExt;
@@ -24,26 +25,33 @@ pub async fn until<K: Object, T>(
     name: &str,
     mut judge: impl FnMut(Option<&K>) -> Result<Seen<T>>,
 ) -> Result<T> {
-    let config = watcher::Config::default().fields(&format!("metadata.name={name}")).timeout(45);
-    let mut events = pin!(watcher(api.clone(), config));
-    let mut listed = None;
+    let named = watcher::Config::default().fields(&format!("metadata.name={name}"));
+    until_all(progress, api, named, |objects| judge(objects.values().next())).await
+}
+
+/// The same for all objects that `which` selects, by name.
+pub async fn until_all<K: Object, T>(
+    progress: &Progress,
+    api: &Api<K>,
+    which: watcher::Config,
+    mut judge: impl FnMut(&BTreeMap<String, K>) -> Result<Seen<T>>,
+) -> Result<T> {
+    let (mut events, mut objects) = (pin!(watcher(api.clone(), which.timeout(45))), BTreeMap::new());
     while let Some(event) = events.try_next().await? {
-        let object = match event {
-            Event::Init => continue,
-            Event::InitApply(object) => {
-                listed = Some(object);
-                continue;
-            }
-            Event::InitDone => listed.take(),
-            Event::Apply(object) => Some(object),
-            Event::Delete(_) => None,
-        };
-        match judge(object.as_ref())? {
-            Seen::Ready(value) => return Ok(value),
-            Seen::Waiting(what) => progress.waiting(what),
+        let is_whole = !matches!(event, Event::Init | Event::InitApply(_));
+        match event {
+            Event::Init => objects.clear(),
+            Event::InitApply(object) | Event::Apply(object) => _ = objects.insert(object.name_any(), object),
+            Event::Delete(object) => _ = objects.remove(&object.name_any()),
+            Event::InitDone => {}
+        }
+        match is_whole.then(|| judge(&objects)).transpose()? {
+            Some(Seen::Ready(value)) => return Ok(value),
+            Some(Seen::Waiting(what)) => progress.waiting(what),
+            None => {}
         }
     }
-    Err(Reason::ApiUnavailable.temporary(format!("the watch on {name} ended")))
+    Err(Reason::ApiUnavailable.temporary("a watch has ended"))
 }
 
 /// Waits until the object with this UID no longer exists. Another of the same name may.

@@ -61,7 +61,7 @@ impl<'a> Fields<'a> {
     /// One field that goes by several names.
     pub fn get_any(&mut self, names: &[&'static str]) -> Field<'a> {
         self.known.extend(names);
-        names.iter().for_each(|name| self.at.child(name, None).describe(&[], json!({})));
+        names.iter().for_each(|name| self.at.child(name, None).describe(&["title"], (*name).into()));
         let found = self.entries().filter(|(key, _)| is_among(key, names)).collect_vec();
         if found.len() > 1 {
             self.at.problem(format!("{} are the same field; keep one", found.iter().map(|(key, _)| key).join(" and ")));
@@ -90,7 +90,7 @@ impl<'a> Fields<'a> {
     pub fn refuse(&mut self, name: &'static str, why: &str) {
         let field = self.get(name);
         field.describe(&["type"], "null".into());
-        if field.is_set() {
+        if field.value().is_some_and(|value| value.as_array().is_none_or(|items| !items.is_empty())) {
             field.problem(why);
         }
     }
@@ -150,6 +150,16 @@ impl<'a> Field<'a> {
 
     pub fn is_set(&self) -> bool {
         self.value().is_some()
+    }
+
+    /// For a field whose own fields are read only if it is there.
+    pub fn is_set_or_described(&self) -> bool {
+        self.is_set() || self.is_being_described()
+    }
+
+    /// Somewhere below it, to report a problem at.
+    pub fn place_of(&self, name: &str) -> Self {
+        self.child(name, None)
     }
 
     /// Whether the value was written as `""`, where that differs from leaving it out.

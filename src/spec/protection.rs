@@ -1,25 +1,55 @@
 //! Ramen's VolumeReplicationGroup: which objects to capture and recover, and in what order.
 
-use std::collections::BTreeSet;
-
 use itertools::Itertools;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use serde::Serialize;
 
 use super::fields::{Field, Fields};
+use super::hooks::{self, Gate, Hook};
+use super::recipe::RecipeRef;
 use super::selector;
 use crate::names;
 
-/// Of groups, and of recovery steps. It keeps a request's record within the size of annotations.
+/// Of the entries in an order. It keeps a request's record within the size of annotations.
 const MAX_STEPS: usize = 200;
+const DEFAULT_KEEP_SETS: usize = 30;
+/// The group of a capture that lists none.
+const ALL: &str = "all";
 
-const NOT_SUPPORTED: &str = "is not supported by this release";
-
-/// Either order may be empty, which stands for everything.
+/// An order with no group or step in it stands for everything.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Protection {
-    pub capture_order: Vec<CaptureGroup>,
-    pub recover_order: Vec<RecoverStep>,
+    pub capture_order: Vec<Entry<CaptureGroup>>,
+    pub recover_order: Vec<Entry<RecoverStep>>,
+    /// For the one group of a capture that lists none.
+    pub selector: Option<LabelSelector>,
+    pub keep_sets: usize,
+    pub only_velero_restores: bool,
+    pub allow_empty_volumes: bool,
+    /// Claims that match one of these are replicated by Ramen, and not ours to restore.
+    pub ramens_claims: Vec<LabelSelector>,
+    /// Until its orders have been compiled in.
+    pub recipe: Option<RecipeRef>,
+    /// Those that its Recipe names, each of which must be the document's own.
+    pub namespaces: Vec<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(untagged)]
+pub enum Entry<T> {
+    Work(T),
+    Hook(Box<Hook>),
+    /// Takes back the hook of this name.
+    Undo(String),
+}
+
+/// The groups or the steps of an order.
+pub fn work_in<T>(order: &[Entry<T>]) -> impl Iterator<Item = &T> {
+    order.iter().filter_map(|entry| if let Entry::Work(work) = entry { Some(work) } else { None })
+}
+
+pub fn hooks_in<T>(order: &[Entry<T>]) -> impl Iterator<Item = &Hook> {
+    order.iter().filter_map(|entry| if let Entry::Hook(hook) = entry { Some(&**hook) } else { None })
 }
 
 /// What is serialised here is a request's meaning. The two allowances may be changed to get a failed request going.
@@ -27,10 +57,21 @@ pub struct Protection {
 pub struct CaptureGroup {
     pub name: String,
     pub filter: Filter,
+    pub volumes: Volumes,
     #[serde(skip)]
     pub allow_empty: bool,
     #[serde(skip)]
     pub allow_partial: bool,
+}
+
+/// Velero's own settings, under its own names.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Volumes {
+    pub snapshot_volumes: bool,
+    pub snapshot_move_data: bool,
+    pub volume_snapshot_locations: Vec<String>,
+    pub default_volumes_to_fs_backup: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -41,6 +82,7 @@ pub struct RecoverStep {
     pub existing: Option<ExistingPolicy>,
     /// The types whose `status` is restored too.
     pub status_of: Option<Filter>,
+    pub wait_for: Vec<Gate>,
     #[serde(skip)]
     pub allow_empty: bool,
 }
@@ -63,13 +105,32 @@ pub struct Filter {
 }
 
 impl Protection {
-    /// The groups that a capture takes.
-    pub fn groups(&self) -> Vec<CaptureGroup> {
-        match self.capture_order.as_slice() {
-            [] => vec![CaptureGroup { name: "all".into(), ..CaptureGroup::default() }],
-            groups => groups.to_vec(),
-        }
+    /// With its one group, if it lists none.
+    pub fn full_capture_order(&self) -> Vec<Entry<CaptureGroup>> {
+        let filter = Filter { selectors: Vec::from_iter(self.selector.clone()), ..Filter::default() };
+        around(&self.capture_order, vec![CaptureGroup { name: ALL.into(), filter, ..CaptureGroup::default() }])
     }
+
+    /// With a step for the whole of each of the set's groups, if it lists none.
+    pub fn full_recover_order(&self, groups: &[&str]) -> Vec<Entry<RecoverStep>> {
+        let filter = Filter { cluster_scoped: true, ..Filter::default() };
+        let whole = |group: &&str| RecoverStep {
+            group: Some(group.to_string()),
+            filter: filter.clone(),
+            ..RecoverStep::default()
+        };
+        around(&self.recover_order, groups.iter().map(whole).collect())
+    }
+}
+
+/// An order of hooks alone has `default` before its first undo.
+fn around<T: Clone>(order: &[Entry<T>], default: Vec<T>) -> Vec<Entry<T>> {
+    let mut order = order.to_vec();
+    if work_in(&order).next().is_none() {
+        let at = order.iter().position(|entry| matches!(entry, Entry::Undo(_))).unwrap_or(order.len());
+        order.splice(at..at, default.into_iter().map(Entry::Work));
+    }
+    order
 }
 
 impl RecoverStep {
@@ -93,7 +154,6 @@ pub fn read(mut spec: Fields) -> Protection {
         "async",
         "dryRun",
         "prepareForFinalSync",
-        "pvcSelector",
         "replicationState",
         "runFinalSync",
         "s3Profiles",
@@ -101,25 +161,104 @@ pub fn read(mut spec: Fields) -> Protection {
         "volSync",
     ]);
     spec.refuse("protectedNamespaces", "is not supported: write a document for each namespace");
+    // An empty one selects every claim.
+    let claims = spec.get("pvcSelector");
+    let ramens_claims = Vec::from_iter(selector::read(claims.clone()).or(claims.is_set().then(LabelSelector::default)));
     let mut fields = spec.get("kubeObjectProtection").fields();
     spec.finish();
 
     fields.accept(&["captureInterval"]);
-    for name in ["keepSets", "kubeObjectSelector", "recipeRef", "recipeParameters"] {
-        fields.refuse(name, NOT_SUPPORTED);
+    let protection = Protection {
+        capture_order: entries(&fields.get("captureOrder"), group),
+        recover_order: entries(&fields.get("recoverOrder"), step),
+        selector: selector::read(fields.get("kubeObjectSelector")),
+        keep_sets: fields.get("keepSets").count().unwrap_or(DEFAULT_KEEP_SETS),
+        only_velero_restores: fields.get("restoreWith").choice(&[("Auto", false), ("Velero", true)]).unwrap_or(false),
+        allow_empty_volumes: fields.get("allowEmptyVolumes").flag(),
+        ramens_claims,
+        recipe: recipe_ref(&mut fields),
+        namespaces: Vec::new(),
+    };
+    if protection.recipe.is_some() && !(protection.capture_order.is_empty() && protection.recover_order.is_empty()) {
+        fields.at.problem("has both recipeRef and an order of its own; keep one");
     }
-    // Both give the same result, and Velero restores everything under either.
-    fields.get("restoreWith").choice(&[("Auto", ()), ("Velero", ())]);
-
-    let mut seen = BTreeSet::new();
-    let capture_order = order(&fields.get("captureOrder")).map(|field| group(field, &mut seen)).collect_vec();
-    let groups = capture_order.iter().map(|group| group.name.as_str()).collect_vec();
-    let recover_order = order(&fields.get("recoverOrder")).map(|field| step(field, &groups)).collect();
+    check_orders(&protection, &fields.at);
     fields.finish();
-    Protection { capture_order, recover_order }
+    protection
 }
 
-fn order<'a>(list: &Field<'a>) -> impl Iterator<Item = Field<'a>> + use<'a> {
+fn recipe_ref(protection: &mut Fields) -> Option<RecipeRef> {
+    let parameters = protection.get("recipeParameters").fields();
+    let values =
+        |(name, field): (&str, Field)| (name.to_owned(), field.items().iter().filter_map(Field::text).collect());
+    let mut fields = protection.get("recipeRef").fields();
+    let (name, namespace) = (fields.required("name").name(), fields.get("namespace").namespace());
+    fields.finish();
+    if name.is_none() && parameters.at.is_set() {
+        parameters.at.problem("is for a Recipe, and there is no recipeRef");
+    }
+    Some(RecipeRef { name: name?, namespace, parameters: parameters.entries().map(values).collect() })
+}
+
+/// What holds between entries, however the orders were written.
+pub(super) fn check_orders(protection: &Protection, at: &Field) {
+    let at = |order: &str, index: usize| at.place_of(&format!("{order}[{index}]"));
+    let groups = work_in(&protection.capture_order).map(|group| group.name.as_str()).collect_vec();
+    let mut earlier: Vec<&str> = Vec::new();
+    for (index, entry) in protection.capture_order.iter().enumerate() {
+        let Entry::Work(CaptureGroup { name, .. }) = entry else { continue };
+        if !name.is_empty() && earlier.iter().any(|earlier| earlier.eq_ignore_ascii_case(name)) {
+            at("captureOrder", index).place_of("name").problem(format!("'{name}' is the name of an earlier group too"));
+        }
+        if protection.selector.is_some() && earlier.is_empty() {
+            at("captureOrder", index)
+                .problem("would ignore kubeObjectSelector; give each group a labelSelector instead");
+        }
+        earlier.push(name);
+    }
+    // Without groups beside it, a step is checked against the set.
+    for (index, entry) in protection.recover_order.iter().enumerate().filter(|_| !groups.is_empty()) {
+        if let Entry::Work(step) = entry
+            && let Err(problem) = step.group_among(&groups)
+        {
+            at("recoverOrder", index).problem(problem);
+        }
+    }
+}
+
+/// A hook that no entry takes back is taken back at the end, the last one first.
+fn entries<T>(list: &Field, work: fn(&mut Fields) -> T) -> Vec<Entry<T>> {
+    let (mut entries, mut open): (Vec<Entry<T>>, Vec<String>) = Default::default();
+    for mut fields in order(list).map(Field::fields) {
+        let has = |name: &str| fields.entries().any(|(key, field)| key.eq_ignore_ascii_case(name) && field.is_set());
+        let (is_hook, is_undo, describes) = (hooks::KINDS.into_iter().any(has), has("undo"), list.is_being_described());
+        if is_hook || describes {
+            let hook = hooks::hook(entry_name(&mut fields), &mut fields);
+            if hooks_in(&entries).any(|earlier| earlier.name.eq_ignore_ascii_case(&hook.name)) {
+                fields.at.problem(format!("'{}' is the name of an earlier hook too", hook.name));
+            }
+            open.extend(hook.undo.as_ref().map(|_| hook.name.clone()));
+            entries.push(Entry::Hook(hook.into()));
+        }
+        if (is_undo && !is_hook) || describes {
+            let field = fields.get("undo");
+            match open.iter().position(|name| field.text().is_some_and(|text| text.eq_ignore_ascii_case(name))) {
+                Some(at) => entries.push(Entry::Undo(open.remove(at))),
+                None => field.problem("names no earlier hook that has an undo left to run"),
+            }
+        }
+        if !is_hook && !is_undo {
+            entries.push(Entry::Work(work(&mut fields)));
+        }
+        // Which fields are required depends on the kind of entry.
+        fields.at.describe(&["required"], serde_json::Value::Null);
+        fields.finish();
+    }
+    entries.extend(open.into_iter().rev().map(Entry::Undo));
+    entries
+}
+
+pub(super) fn order<'a>(list: &Field<'a>) -> impl Iterator<Item = Field<'a>> + use<'a> {
     let items = list.items();
     if items.len() > MAX_STEPS {
         list.problem(format!("has {} entries, and the limit is {MAX_STEPS}", items.len()));
@@ -131,46 +270,48 @@ fn order<'a>(list: &Field<'a>) -> impl Iterator<Item = Field<'a>> + use<'a> {
     })
 }
 
-fn group(field: Field, seen: &mut BTreeSet<String>) -> CaptureGroup {
-    let mut fields = field.fields();
-    let name_field = fields.required("name");
+pub(super) fn entry_name(fields: &mut Fields) -> String {
     let is_plain = |name: &str| name.len() <= names::MAX_LENGTH && !name.contains(char::is_control);
-    let name = name_field.checked(is_plain, "one line of at most 63 characters").unwrap_or_default();
-    if !name.is_empty() && !seen.insert(name.to_lowercase()) {
-        name_field.problem(format!("'{name}' is the name of an earlier group too"));
-    }
-    let group = CaptureGroup {
-        name,
-        filter: filter(&mut fields),
-        allow_empty: fields.get("allowEmpty").flag(),
-        allow_partial: fields.get("allowPartial").flag(),
-    };
-    fields.finish();
-    group
+    fields.required("name").checked(is_plain, "one line of at most 63 characters").unwrap_or_default()
 }
 
-fn step(field: Field, groups: &[&str]) -> RecoverStep {
-    let mut fields = field.fields();
-    let policies = [("none", ExistingPolicy::None), ("update", ExistingPolicy::Update)];
-    let step = RecoverStep {
-        group: fields.get("backupName").text(),
-        filter: filter(&mut fields),
-        existing: fields.get("existingResourcePolicy").choice(&policies),
-        status_of: Some(fields.get("restoreStatus")).filter(|it| it.is_set() || it.is_being_described()).map(|field| {
-            let mut fields = field.fields();
-            let filter = Filter { cluster_scoped: true, ..types(&mut fields) };
-            fields.finish();
-            filter
-        }),
+fn group(fields: &mut Fields) -> CaptureGroup {
+    CaptureGroup {
+        name: entry_name(fields),
+        filter: filter(fields),
+        volumes: Volumes {
+            snapshot_volumes: fields.get("snapshotVolumes").flag(),
+            snapshot_move_data: fields.get("snapshotMoveData").flag(),
+            volume_snapshot_locations: fields
+                .get("volumeSnapshotLocations")
+                .items()
+                .iter()
+                .filter_map(Field::name)
+                .collect(),
+            default_volumes_to_fs_backup: fields.get("defaultVolumesToFsBackup").flag(),
+        },
         allow_empty: fields.get("allowEmpty").flag(),
-    };
-    fields.refuse("waitFor", NOT_SUPPORTED);
-    // Without a captureOrder beside it, the step is checked against the set.
-    if let (false, Err(problem)) = (groups.is_empty(), step.group_among(groups)) {
-        fields.at.problem(problem);
+        allow_partial: fields.get("allowPartial").flag(),
     }
+}
+
+fn step(fields: &mut Fields) -> RecoverStep {
+    let policies = [("none", ExistingPolicy::None), ("update", ExistingPolicy::Update)];
+    RecoverStep {
+        group: fields.get("backupName").text(),
+        filter: filter(fields),
+        existing: fields.get("existingResourcePolicy").choice(&policies),
+        status_of: status_of(fields),
+        wait_for: order(&fields.get("waitFor")).map(hooks::gate).collect(),
+        allow_empty: fields.get("allowEmpty").flag(),
+    }
+}
+
+pub(super) fn status_of(step: &mut Fields) -> Option<Filter> {
+    let mut fields = Some(step.get("restoreStatus")).filter(Field::is_set_or_described)?.fields();
+    let filter = Filter { cluster_scoped: true, ..types(&mut fields) };
     fields.finish();
-    step
+    Some(filter)
 }
 
 fn filter(fields: &mut Fields) -> Filter {
@@ -189,11 +330,13 @@ fn filter(fields: &mut Fields) -> Filter {
 }
 
 fn types(fields: &mut Fields) -> Filter {
-    let mut names = |field| {
-        let texts = fields.get(field).items().iter().filter_map(Field::text).collect_vec();
-        // Velero's command line takes several in one string.
-        let names = texts.iter().flat_map(|text| text.split(',')).map(|name| name.trim().to_lowercase());
-        names.filter(|name| !name.is_empty()).sorted().dedup().collect()
-    };
-    Filter { included: names("includedResources"), excluded: names("excludedResources"), ..Filter::default() }
+    let [included, excluded] = ["includedResources", "excludedResources"].map(|name| type_names(&fields.get(name)));
+    Filter { included, excluded, ..Filter::default() }
+}
+
+pub(super) fn type_names(field: &Field) -> Vec<String> {
+    let texts = field.items().iter().filter_map(Field::text).collect_vec();
+    // Velero's command line takes several in one string.
+    let names = texts.iter().flat_map(|text| text.split(',')).map(|name| name.trim().to_lowercase());
+    names.filter(|name| !name.is_empty()).sorted().dedup().collect()
 }

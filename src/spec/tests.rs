@@ -31,7 +31,7 @@ fn assert_problems(text: &str, expected: &[&str]) {
 
 #[test]
 fn ramens_examples_are_read_as_printed() {
-    let groups = protection(CAPTURE).capture_order;
+    let groups = work_in(&protection(CAPTURE).capture_order).cloned().collect::<Vec<_>>();
     assert_eq!(
         groups.iter().map(|group| &group.name).collect::<Vec<_>>(),
         ["config", "cpd", "deployments", "everything"]
@@ -41,7 +41,7 @@ fn ramens_examples_are_read_as_printed() {
     });
     assert_eq!(json!(groups[3].filter), everything);
 
-    let steps = protection(RECOVER).recover_order;
+    let steps = work_in(&protection(RECOVER).recover_order).cloned().collect::<Vec<_>>();
     assert_eq!(steps[0].filter.included, ["configmap", "secret"]);
     assert_eq!((steps[3].group.as_deref(), steps[3].filter.excluded.len()), (Some("everything"), 6));
 }

@@ -6,7 +6,6 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Velero;
-use crate::engine::Request;
 use crate::failure::{Result, some_of};
 use crate::k8s::{self, Kind, Seen};
 use crate::spec::Filter;
@@ -14,7 +13,6 @@ use crate::spec::Filter;
 pub const BACKUP: Kind = Kind::new("velero.io", "v1", "Backup", "backups");
 pub const RESTORE: Kind = Kind::new("velero.io", "v1", "Restore", "restores");
 pub const LOCATION: Kind = Kind::new("velero.io", "v1", "BackupStorageLocation", "backupstoragelocations");
-const DELETION: Kind = Kind::new("velero.io", "v1", "DeleteBackupRequest", "deletebackuprequests");
 
 /// How often one run tries again after an attempt was spoiled through no fault of its own.
 pub const MAX_SETBACKS: u32 = 3;
@@ -75,6 +73,14 @@ pub fn apply_filter(spec: &mut Value, filter: &Filter) {
     }
 }
 
+/// A claim's snapshot hangs on cluster-scoped objects. With no word on those, Velero takes only the related ones.
+pub fn admit_snapshots(spec: &mut Value) {
+    if spec["includeClusterResources"] == false {
+        spec["includeClusterResources"].take();
+    }
+    spec["includedResources"].as_array_mut().into_iter().for_each(|types| types.push("persistentvolumes".into()));
+}
+
 impl Velero {
     pub(super) fn api(&self, kind: &Kind) -> Api<DynamicObject> {
         self.cluster.dynamic_api(kind, &self.namespace)
@@ -94,28 +100,6 @@ impl Velero {
             })
         })
         .await
-    }
-
-    /// Has Velero delete a Backup with its files. Gives Velero's reasons if it will not.
-    pub(super) async fn delete_backup(&self, name: &str, uid: &str, request: &Request) -> Result<Option<String>> {
-        let (progress, deletions) = (&self.cluster.progress, self.api(&DELETION));
-        let deletion = DELETION.object(k8s::own_metadata(name, request), json!({"spec": {"backupName": name}}));
-        k8s::create_own(&deletions, &deletion).await?;
-        let refused = k8s::until(progress, &deletions, name, |deletion| {
-            let errors = deletion.and_then(|deletion| deletion.data["status"]["errors"].as_array());
-            Ok(match errors.filter(|errors| !errors.is_empty()) {
-                Some(errors) => Seen::Ready(some_of(errors)),
-                None => Seen::Waiting(format!("Velero to delete the Backup {name}")),
-            })
-        });
-        let backups = self.api(&BACKUP);
-        tokio::select! {
-            gone = k8s::gone(progress, &backups, "the Backup", name, uid) => gone.map(|()| None),
-            errors = refused => {
-                k8s::delete_own(&deletions, name, request).await?;
-                errors.map(Some)
-            }
-        }
     }
 }
 

@@ -1,19 +1,15 @@
 //! What a Backup's tarball holds.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::io::{self, Read};
 
 use flate2::read::MultiGzDecoder;
-use kube::api::ObjectMeta;
-use serde::Deserialize;
-
-use super::catalog::NAMESPACES;
+use kube::api::{DynamicObject, ObjectMeta};
 
 /// Far more than the API server takes for one object.
 const MAX_OBJECT_BYTES: u64 = 64 << 20;
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectId {
     /// `plural.group`.
     pub type_name: String,
@@ -28,6 +24,18 @@ impl ObjectId {
             name: namespace.map_or(name.into(), |namespace| format!("{namespace}/{name}")),
         }
     }
+
+    pub fn of(type_name: impl Into<String>, metadata: &ObjectMeta) -> Self {
+        Self::new(type_name, metadata.namespace.as_deref(), metadata.name.as_deref().unwrap_or_default())
+    }
+
+    pub fn namespace(&self) -> Option<&str> {
+        self.name.split_once('/').map(|(namespace, _)| namespace)
+    }
+
+    pub fn own_name(&self) -> &str {
+        self.name.split_once('/').map_or(&self.name, |(_, name)| name)
+    }
 }
 
 impl fmt::Display for ObjectId {
@@ -36,38 +44,35 @@ impl fmt::Display for ObjectId {
     }
 }
 
-#[derive(Debug, Default)]
-pub struct Contents {
-    pub objects: BTreeSet<ObjectId>,
-    /// Only if they were asked for, and only of objects that have any.
-    pub labels: BTreeMap<ObjectId, BTreeMap<String, String>>,
-    pub namespaces: Vec<ObjectMeta>,
+/// Shows `visit` each object of a gzipped tarball, and reads on to its very end, which is where gzip's checksum is.
+pub fn walk(source: &mut dyn Read, mut visit: impl FnMut(ObjectId, Body) -> io::Result<()>) -> io::Result<()> {
+    let mut archive = tar::Archive::new(io::BufReader::with_capacity(1 << 16, MultiGzDecoder::new(source)));
+    for entry in archive.entries()? {
+        let mut entry = entry?;
+        if let Some(id) = object_at(&String::from_utf8_lossy(&entry.path_bytes())) {
+            visit(id, Body(&mut entry))?;
+        }
+    }
+    io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
 }
 
-/// Reads a gzipped tarball to its very end, which is where gzip's checksum is.
-pub fn read(source: &mut dyn Read, with_labels: bool) -> io::Result<Contents> {
-    #[derive(Deserialize)]
-    struct Object {
-        metadata: ObjectMeta,
+/// An object's JSON, which is read only if it is asked for.
+pub struct Body<'a>(&'a mut dyn Read);
+
+impl Body<'_> {
+    /// The object, and its size in bytes.
+    pub fn parse(self, id: &ObjectId) -> io::Result<(DynamicObject, usize)> {
+        let mut json = Vec::with_capacity(4096);
+        self.0.take(MAX_OBJECT_BYTES).read_to_end(&mut json)?;
+        // Serde's message may quote the object, which may be a Secret.
+        let object = serde_json::from_slice::<DynamicObject>(&json).ok();
+        // The path decides what is selected, so it must not lead to some other object.
+        let is_it = |it: &DynamicObject| ObjectId::of(&id.type_name, &it.metadata) == *id;
+        let object = object
+            .filter(is_it)
+            .ok_or_else(|| io::Error::other(format!("the file of {id} does not hold that object")))?;
+        Ok((object, json.len()))
     }
-    let mut archive = tar::Archive::new(MultiGzDecoder::new(source));
-    let (mut contents, mut json) = (Contents::default(), Vec::new());
-    for entry in archive.entries()? {
-        let entry = entry?;
-        let Some(id) = object_at(&String::from_utf8_lossy(&entry.path_bytes())) else { continue };
-        if with_labels || id.type_name == NAMESPACES {
-            json.clear();
-            entry.take(MAX_OBJECT_BYTES).read_to_end(&mut json)?;
-            // Serde's message may quote the object, which may be a Secret.
-            let unreadable = |_| io::Error::other(format!("{id} is not a Kubernetes object"));
-            let Object { metadata } = serde_json::from_slice(&json).map_err(unreadable)?;
-            contents.labels.extend(metadata.labels.clone().map(|labels| (id.clone(), labels)));
-            contents.namespaces.extend((id.type_name == NAMESPACES).then_some(metadata));
-        }
-        contents.objects.insert(id);
-    }
-    io::copy(&mut archive.into_inner(), &mut io::sink())?;
-    Ok(contents)
 }
 
 /// Velero stores every object a second time, one folder deeper, under its version. That copy is passed over.
@@ -92,7 +97,7 @@ mod tests {
         for path in
             ["secrets/namespaces/shop/a", "secrets/v1-preferredversion/namespaces/shop/a", "namespaces/cluster/shop"]
         {
-            let json = br#"{"metadata": {"labels": {"app": "shop"}}}"#;
+            let json = br#"{"metadata": {"name": "a", "namespace": "kube-system"}}"#;
             let mut header = tar::Header::new_gnu();
             header.set_size(json.len() as u64);
             builder.append_data(&mut header, format!("resources/{path}.json"), &json[..]).unwrap();
@@ -100,22 +105,32 @@ mod tests {
         builder.into_inner().unwrap().finish().unwrap()
     }
 
+    fn names(tarball: &[u8]) -> io::Result<Vec<String>> {
+        let mut names = Vec::new();
+        let visit = |id: ObjectId, _: Body| {
+            names.push(id.to_string());
+            Ok(())
+        };
+        walk(&mut { tarball }, visit).map(|()| names)
+    }
+
     #[test]
     fn each_object_counts_once() {
-        let contents = read(&mut &tarball()[..], true).unwrap();
-        assert_eq!(
-            Vec::from_iter(contents.objects.iter().map(ToString::to_string)),
-            ["namespaces shop", "secrets shop/a"]
-        );
-        assert_eq!(contents.labels[&ObjectId::new("secrets", Some("shop"), "a")]["app"], "shop");
+        assert_eq!(names(&tarball()).unwrap(), ["secrets shop/a", "namespaces shop"]);
+    }
+
+    #[test]
+    fn a_file_that_holds_another_object_than_its_path_says_is_refused() {
+        let refusal = walk(&mut &tarball()[..], |id, body| body.parse(&id).map(drop)).unwrap_err();
+        assert_eq!(refusal.to_string(), "the file of secrets shop/a does not hold that object");
     }
 
     #[test]
     fn damage_after_the_last_entry_is_found() {
         let whole = tarball();
-        assert!(read(&mut &whole[..whole.len() - 1], false).is_err());
+        assert!(names(&whole[..whole.len() - 1]).is_err());
         let mut flipped = whole.clone();
         flipped[whole.len() - 100] ^= 1;
-        assert!(read(&mut &flipped[..], false).is_err());
+        assert!(names(&flipped).is_err());
     }
 }

@@ -1,6 +1,8 @@
 //! `capture`: one verified Backup for each group, in order, then the foundation, then the manifest.
 
 mod live;
+mod preview;
+mod retention;
 mod take;
 
 use std::collections::BTreeMap;
@@ -16,18 +18,22 @@ use tokio::sync::OnceCell;
 
 use self::live::Selection;
 use super::archive::ObjectId;
+use super::hooks::{HasHooks, HookState, Hooks};
 use super::location::Location;
 use super::manifest::StoredBackup;
 use super::{Application, Manifest, Sets, Velero, catalog, recover, stored};
 use crate::engine::{Journal, Operation, Plan, Request, Step, Summary};
 use crate::failure::{Reason, Result};
 use crate::k8s::{self, ResourceType};
-use crate::spec::{CaptureGroup, Protection};
+use crate::spec::{CaptureGroup, Entry, Protection, work_in};
 use crate::{names, s3};
+
+const OPERATION: &str = "capture";
 
 pub struct Capture {
     velero: Velero,
     application: Application,
+    order: Vec<Entry<CaptureGroup>>,
     groups: Vec<CaptureGroup>,
     protection: Protection,
     request: Request,
@@ -46,6 +52,29 @@ pub struct Choices {
     attempts: BTreeMap<usize, u32>,
     taken: BTreeMap<usize, StoredBackup>,
     time: Option<Timestamp>,
+    hooks: HookState,
+    preview: preview::Preview,
+    expired: Option<Vec<retention::Expired>>,
+}
+
+impl HasHooks for Choices {
+    fn hooks(&self) -> &HookState {
+        &self.hooks
+    }
+
+    fn hooks_mut(&mut self) -> &mut HookState {
+        &mut self.hooks
+    }
+
+    fn types(&self) -> &[ResourceType] {
+        &self.types
+    }
+
+    /// Groups that were taken under one freeze do not belong with those under the next. Nor does one that was begun.
+    fn forget_from(&mut self, group: usize) {
+        let last = self.taken.split_off(&group).into_keys().next_back().map_or(group, |taken| taken + 1);
+        (group..=last).for_each(|index| *self.attempts.entry(index).or_default() += 1);
+    }
 }
 
 impl Choices {
@@ -57,9 +86,17 @@ impl Choices {
 
 impl Capture {
     pub fn new(velero: Velero, application: Application, protection: Protection, id: String) -> Self {
-        let groups = protection.groups();
-        let request = super::request("capture", id, &application, &(&groups, &velero.location));
-        Self { velero, application, groups, protection, request, location: OnceCell::new() }
+        let order = protection.full_capture_order();
+        let request = super::request(OPERATION, id, &application, &(&order, &velero.location));
+        Self {
+            velero,
+            application,
+            groups: work_in(&order).cloned().collect(),
+            order,
+            protection,
+            request,
+            location: OnceCell::new(),
+        }
     }
 
     pub fn request(&self) -> Request {
@@ -90,20 +127,14 @@ impl Capture {
         Ok(Selection { namespace: &self.application.namespace, types, filter: &group.filter })
     }
 
-    async fn check_group(&self, group: &CaptureGroup, types: &[ResourceType]) -> Result<()> {
-        let selection = self.selection(group, types)?;
-        let must_match = !group.filter.selectors.is_empty() && !group.allow_empty;
-        if must_match && selection.list(&self.velero.cluster).await?.objects.is_empty() {
-            let empty =
-                Reason::NothingSelected.refused(format!("the selector of group '{}' matches no object", group.name));
-            return Err(empty.hint("Correct it, or set allowEmpty: true on the group."));
-        }
-        Ok(())
+    fn hooks(&self) -> Hooks<'_> {
+        Hooks { velero: &self.velero, application: &self.application }
     }
 
     async fn take_group(&self, journal: &Journal<Choices>, index: usize) -> Result<()> {
         let (choices, group) = (journal.choices(), &self.groups[index]);
-        let subject = take::Subject::Group(self.selection(group, &choices.types)?);
+        let volumes = Some(&group.volumes).filter(|_| !choices.preview.skips_volumes.contains(&index));
+        let subject = take::Subject::Group { selection: self.selection(group, &choices.types)?, volumes };
         self.take(journal, index, group, &subject).await
     }
 
@@ -164,6 +195,8 @@ impl Operation for Capture {
         let (cluster, namespace) = (&self.velero.cluster, self.application.namespace.as_str());
         let is_cluster_wide = self.groups.iter().any(|group| group.filter.cluster_scoped);
         let mut rights = k8s::rights_of("capture-target", Some(namespace).filter(|_| !is_cluster_wide));
+        // If a Recipe had to be read, it has been.
+        rights.retain(|right| right.resource != "recipes");
         // The shipped role lists every type, but the groups' own types will do.
         if let Some(all) = rights.iter().position(|right| right.resource == "*").map(|index| rights.remove(index))
             && !cluster.has_right(&all).await?
@@ -177,13 +210,18 @@ impl Operation for Capture {
                 ..all.clone()
             }));
         }
-        self.velero.require_rights("capture", [rights, k8s::rights_of("capture-cluster", None)].concat()).await
+        self.velero
+            .require_rights(
+                "capture",
+                [rights, k8s::rights_of("capture-cluster", None), self.hooks().rights(&self.order)].concat(),
+            )
+            .await
     }
 
     async fn plan(&self) -> Result<Plan<Choices>> {
         let cluster = &self.velero.cluster;
         let names = self.groups.iter().map(|group| group.name.as_str()).collect_vec();
-        if let Some(problem) = self.protection.recover_order.iter().find_map(|step| step.group_among(&names).err()) {
+        if let Some(problem) = work_in(&self.protection.recover_order).find_map(|step| step.group_among(&names).err()) {
             let useless = Reason::InvalidDocument.refused(format!("recoverOrder could not use this set: {problem}"));
             return Err(useless.hint("Add the captureOrder that it refers to."));
         }
@@ -198,39 +236,54 @@ impl Operation for Capture {
             return Err(read_only.hint("Name another with --storage-location."));
         }
         let namespace_uid = self.namespace_uid().await?;
-        for group in &self.groups {
-            self.check_group(group, &types).await?;
-        }
-        self.velero.require_available(&location.name).await?;
+        self.hooks().check(&self.order, &types)?;
+        let (preview, recovered_from, ()) = tokio::try_join!(
+            self.preview(&types),
+            recover::origins(&self.velero, &self.application, &namespace_uid),
+            self.velero.require_available(&location.name),
+        )?;
         let choices = Choices {
             nonce: names::random(),
             location: location.name.clone(),
-            recovered_from: recover::origins(&self.velero, &self.application, &namespace_uid).await?,
+            recovered_from,
             namespace_uid,
             types,
             attempts: BTreeMap::new(),
             taken: BTreeMap::new(),
             time: None,
+            hooks: HookState::default(),
+            preview,
+            expired: None,
         };
         self.location.set(location).ok();
         Ok(Plan::Run(choices))
     }
 
     fn steps<'a>(&'a self, journal: &'a Journal<Choices>) -> Vec<Step<'a>> {
-        let groups = self.groups.iter().enumerate().map(|(index, CaptureGroup { name, .. })| {
+        let mut steps = self.hooks().steps(&self.order, journal, |index, CaptureGroup { name, .. }| {
             let summary = format!("back up the group '{name}', and verify it in S3");
-            Step::new(format!("Backup--{name}"), summary, async move || self.take_group(journal, index).await)
+            vec![Step::new(format!("Backup--{name}"), summary, async move || self.take_group(journal, index).await)]
         });
         let foundation = "back up the Namespace and the definitions that the groups need";
-        let last = [
+        let prune = format!("keep the newest {} sets, and clear away failed captures", self.protection.keep_sets);
+        steps.extend([
             Step::new("BackupFoundation", foundation, async || self.take_foundation(journal).await),
             Step::new("Commit", "write the set's manifest", async || self.commit(journal).await),
-        ];
-        groups.chain(last).collect()
+            Step::new("Prune", prune, async || self.prune(journal).await),
+        ]);
+        steps
     }
 
     fn summary(&self, choices: &Choices) -> Summary {
         let begun = || Summary::new(format!("set '{}' of {}", self.request.id, self.application.target()));
-        self.manifest(choices).map_or_else(begun, |manifest| manifest.summary())
+        choices.preview.add_to(self.manifest(choices).map_or_else(begun, |manifest| manifest.summary()))
+    }
+
+    async fn tidy_up_after_others(&self) -> Result<()> {
+        self.hooks().tidy_up_after_others(&self.protection, &self.request).await
+    }
+
+    async fn wind_down(&self, journal: &Journal<Choices>) -> Result<()> {
+        self.hooks().wind_down(&self.order, journal).await
     }
 }

@@ -9,6 +9,9 @@ use crate::names;
 use crate::spec::Filter;
 
 pub const NAMESPACES: &str = "namespaces";
+pub const CLAIMS: &str = "persistentvolumeclaims";
+pub const PODS: &str = "pods";
+pub const JOBS: &str = "jobs.batch";
 pub const DEFINITIONS: &str = "customresourcedefinitions.apiextensions.k8s.io";
 
 /// Velero does not restore these, or takes them only along with a volume. No group holds them.
@@ -47,6 +50,12 @@ pub fn select<'a>(types: &'a [ResourceType], filter: &Filter) -> Result<Vec<&'a 
         return Err(nothing.hint("Correct includedResources and excludedResources."));
     }
     Ok(selected)
+}
+
+/// The one type of this name.
+pub fn one<'a>(types: &'a [ResourceType], name: &str) -> Result<&'a ResourceType> {
+    let found = resolve(types, name)?.into_iter().exactly_one();
+    found.map_err(|_| Reason::UnknownType.refused(format!("'{name}' must name one type, not several")))
 }
 
 fn resolve<'a>(types: &'a [ResourceType], name: &str) -> Result<Vec<&'a ResourceType>> {

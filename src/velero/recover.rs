@@ -1,26 +1,41 @@
 //! `recover`: checks one committed set, imports its Backups, restores the foundation, then each step in order.
 
+mod accounting;
+mod by_velero;
+mod compare;
+mod direct;
+mod division;
 mod foundation;
+mod history;
+mod left;
+mod owners;
 mod plan;
 mod restore;
+mod volumes;
 
-use std::collections::BTreeMap;
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::try_join_all;
+use itertools::Itertools;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
-use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
-use serde_json::json;
 use tokio::sync::OnceCell;
 
+use self::accounting::Books;
+use self::compare::State;
+use self::division::Division;
+pub use self::history::{holders, origins, release};
 use self::plan::CheckedSet;
-use super::api::BACKUP;
-use super::location::Location;
-use super::{Application, SetChoice, Sets, Velero, stored};
-use crate::engine::{Journal, Operation, Phase, Plan, Request, Step, Summary};
+use self::volumes::VolumePlan;
+use super::gates::Finder;
+use super::hooks::{HasHooks, HookState, Hooks};
+use super::{Application, SetChoice, Velero};
+use crate::engine::{Journal, Operation, Plan, Request, Step, Summary};
 use crate::failure::{Reason, Result};
-use crate::spec::RecoverStep;
+use crate::k8s::ResourceType;
+use crate::spec::{Entry, Gate, Protection, RecoverStep, work_in};
 use crate::{k8s, names};
 
 const OPERATION: &str = "recover";
@@ -31,11 +46,15 @@ pub struct Recover {
     source: Application,
     /// The same, unless the request names another namespace.
     destination: Application,
-    order: Vec<RecoverStep>,
+    protection: Protection,
     choice: SetChoice,
     request: Request,
     /// Every run checks the set once, before it does anything with it.
-    checked: OnceCell<(Location, CheckedSet)>,
+    checked: OnceCell<CheckedSet>,
+    /// The plan's comparison of the first step, which need not be made again a moment later.
+    first_states: RefCell<Option<Vec<State>>>,
+    /// Learnt by being refused.
+    lacks_rights: Cell<bool>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -47,12 +66,34 @@ pub struct Choices {
     /// The UID of the Namespace that the set was captured from.
     origin: String,
     summary: Summary,
+    groups: Vec<String>,
     /// For each step, its group and how many objects it selects.
     steps: Vec<(String, usize)>,
+    types: Vec<ResourceType>,
     /// Of the Namespace that is recovered into, once it exists.
     namespace_uid: Option<String>,
-    /// By the index of the step, with the foundation last: how many Restores have failed.
-    attempts: BTreeMap<usize, u32>,
+    /// By the index of the step, with the foundation last: how many Restores have ended.
+    restores: BTreeMap<usize, u32>,
+    division: Division,
+    volumes: VolumePlan,
+    /// Pods whose volumes Velero has been asked to fill, and has not been seen to.
+    unfilled: BTreeSet<String>,
+    books: Books,
+    hooks: HookState,
+}
+
+impl HasHooks for Choices {
+    fn hooks(&self) -> &HookState {
+        &self.hooks
+    }
+
+    fn hooks_mut(&mut self) -> &mut HookState {
+        &mut self.hooks
+    }
+
+    fn types(&self) -> &[ResourceType] {
+        &self.types
+    }
 }
 
 impl Recover {
@@ -60,15 +101,16 @@ impl Recover {
         velero: Velero,
         source: Application,
         into_namespace: Option<String>,
-        order: Vec<RecoverStep>,
+        protection: Protection,
         choice: SetChoice,
         id: String,
     ) -> Self {
         let namespace = into_namespace.unwrap_or_else(|| source.namespace.clone());
         let destination = Application { namespace, ..source.clone() };
-        let request =
-            super::request(OPERATION, id, &destination, &(&order, &choice, &source.namespace, &velero.location));
-        Self { velero, source, destination, order, choice, request, checked: OnceCell::new() }
+        let asked = (&protection.recover_order, &choice, &source.namespace, &velero.location);
+        let request = super::request(OPERATION, id, &destination, &asked);
+        let (checked, first_states, lacks_rights) = Default::default();
+        Self { velero, source, destination, protection, choice, request, checked, first_states, lacks_rights }
     }
 
     pub fn request(&self) -> Request {
@@ -80,102 +122,167 @@ impl Recover {
         self.destination.namespace != self.source.namespace
     }
 
-    async fn checked(&self, choices: &Choices) -> Result<&(Location, CheckedSet)> {
+    fn hooks(&self) -> Hooks<'_> {
+        Hooks { velero: &self.velero, application: &self.destination }
+    }
+
+    fn order(&self, groups: &[String]) -> Vec<Entry<RecoverStep>> {
+        self.protection.full_recover_order(&groups.iter().map(String::as_str).collect_vec())
+    }
+
+    async fn checked(&self, choices: &Choices) -> Result<&CheckedSet> {
         let check = async || {
             let location = self.velero.chosen_location(&choices.location).await?;
-            self.check(location, &SetChoice::Id(choices.set.clone())).await
+            let mut set = self.check_set(location, &SetChoice::Id(choices.set.clone())).await?;
+            self.set_aside(&mut set, &choices.volumes.spared);
+            Ok(set)
         };
         self.checked.get_or_try_init(check).await
     }
 
-    async fn check(&self, location: Location, choice: &SetChoice) -> Result<(Location, CheckedSet)> {
-        let sets = Sets::new(location.bucket.clone(), &self.source);
-        let (manifest, served) = tokio::try_join!(sets.choose(choice), k8s::discover(&self.velero.cluster.client))?;
-        let checked = self.check_set(&location.bucket, manifest, served).await?;
-        Ok((location, checked))
+    /// The UID of the Namespace that is recovered into, unless it is absent or on its way out.
+    async fn namespace_uid(&self) -> Result<Option<String>> {
+        let found = self.velero.cluster.global_api::<Namespace>().get_metadata_opt(&self.destination.namespace).await?;
+        Ok(found
+            .filter(|namespace| namespace.metadata.deletion_timestamp.is_none())
+            .and_then(|namespace| namespace.uid()))
     }
 
-    /// Does what Velero's sync would do within a minute or two: a Restore needs its Backup as an object.
-    async fn import(&self, choices: &Choices) -> Result<()> {
-        let (location, set) = self.checked(choices).await?;
+    /// A Restore needs its Backup as an object.
+    async fn import(&self, journal: &Journal<Choices>) -> Result<()> {
+        let set = self.checked(&journal.choices()).await?;
+        if !self.is_drill() {
+            journal.hold_target().await?;
+        }
         let import = async |name: &String| {
             let gone = || Reason::SetDamaged.failed(format!("the Backup {name} has gone from the bucket"));
-            let stored = stored::metadata(&location.bucket, name).await?.ok_or_else(gone)?;
-            let (labels, annotations) = (stored.metadata.labels, stored.metadata.annotations);
-            let metadata = ObjectMeta { name: Some(name.clone()), labels, annotations, ..ObjectMeta::default() };
-            let mut backup = BACKUP.object(metadata, stored.data);
-            backup.labels_mut().insert("velero.io/storage-location".into(), location.name.clone());
-            backup.data["spec"]["storageLocation"] = json!(location.name);
-            // Velero deletes an expired Backup from the bucket the moment that it sees one.
-            backup.data["status"]["expiration"].take();
-            k8s::create_own(&self.velero.api(&BACKUP), &backup).await
+            let backup = self.velero.import(&set.location, name).await?.ok_or_else(gone)?;
+            let of_backup = set.groups.iter().find(|group| group.backup == *name);
+            self.velero.import_pod_volumes(&backup, of_backup.map_or(&[], |group| &group.pod_volumes)).await
         };
-        try_join_all(set.manifest.backups().map(|backup| import(&backup.name))).await.map(drop)
+        let (_, division) =
+            tokio::try_join!(try_join_all(set.manifest.backups().map(|backup| import(&backup.name))), self.divide())?;
+        journal.choose(|choices| choices.division = division).await
+    }
+
+    async fn await_gates(&self, gates: &[Gate], types: &[ResourceType]) -> Result<()> {
+        let cluster = &self.velero.cluster;
+        for Gate { targets, test, timeout } in gates {
+            Finder::new(cluster, &self.destination.namespace, types, targets)?
+                .await_ready(cluster, test, *timeout, false)
+                .await?;
+        }
+        Ok(())
+    }
+
+    async fn finish(&self, journal: &Journal<Choices>) -> Result<()> {
+        let choices = journal.choices();
+        let set = self.checked(&choices).await?;
+        self.scale_up(set, &set.steps).await?;
+        self.relink(set, &set.steps, true).await?;
+        self.await_claims(&choices.volumes).await?;
+        if self.is_drill() {
+            return k8s::prune_records(&self.velero.cluster, &self.velero.namespace, &self.request).await;
+        }
+        let mut superseded = holders(&self.velero, &self.request.target).await?;
+        superseded.retain(|holder| holder.id != self.request.id);
+        release(&self.velero, &superseded).await
     }
 }
 
 impl Operation for Recover {
     type Choices = Choices;
 
+    /// Those in the application's namespace are not asked for here: it may not exist yet.
     async fn check_rights(&self) -> Result<()> {
-        self.velero.require_rights("recover", k8s::rights_of("recover-cluster", None)).await
+        let for_hooks = self.hooks().rights(&self.protection.recover_order);
+        self.velero.require_rights("recover", [k8s::rights_of("recover-cluster", None), for_hooks].concat()).await
     }
 
     async fn plan(&self) -> Result<Plan<Choices>> {
-        let check = async || self.check(self.velero.find_location().await?, &self.choice).await;
-        let (location, set) = self.checked.get_or_try_init(check).await?;
-        self.velero.require_available(&location.name).await?;
-        Ok(Plan::Run(Choices {
+        let (location, namespace_uid) = tokio::try_join!(self.velero.find_location(), self.namespace_uid())?;
+        let name = location.name.clone();
+        let (mut set, ()) =
+            tokio::try_join!(self.check_set(location, &self.choice), self.velero.require_available(&name))?;
+        self.hooks().check(&self.protection.recover_order, &set.types)?;
+        for Gate { targets, test, .. } in work_in(&self.protection.recover_order).flat_map(|step| &step.wait_for) {
+            Finder::new(&self.velero.cluster, &self.destination.namespace, &set.types, targets)?.check(test)?;
+        }
+        let volumes = self.plan_volumes(&mut set, namespace_uid.is_some()).await?;
+        let choices = Choices {
             nonce: names::random(),
-            location: location.name.clone(),
+            location: name,
             set: set.manifest.request_id.clone(),
             origin: set.manifest.namespace_uid.clone(),
             summary: set.manifest.summary(),
-            steps: set.steps.iter().map(|step| (step.group.clone(), step.objects.len())).collect(),
+            groups: set.groups.iter().map(|group| group.name.clone()).collect(),
+            steps: set
+                .steps
+                .iter()
+                .map(|step| (step.group.name.clone(), step.objects.len() + step.left.len()))
+                .collect(),
+            types: set.types.clone(),
             namespace_uid: None,
-            attempts: BTreeMap::new(),
-        }))
+            restores: BTreeMap::new(),
+            division: Division::default(),
+            volumes,
+            unfilled: BTreeSet::new(),
+            books: self.preview(&set, namespace_uid.is_some()).await?,
+            hooks: HookState::default(),
+        };
+        self.checked.set(set).ok();
+        Ok(Plan::Run(choices))
     }
 
     fn steps<'a>(&'a self, journal: &'a Journal<Choices>) -> Vec<Step<'a>> {
-        let first = [
-            Step::new("Import", "make the set's Backups known to Velero", async || {
-                self.import(&journal.choices()).await
-            }),
+        let choices = journal.choices();
+        let mut steps = vec![
+            Step::new("Import", "make the set's Backups known to Velero", async || self.import(journal).await),
             Step::new("RestoreFoundation", "restore the Namespace and the definitions", async || {
                 self.restore_foundation(journal).await
             }),
         ];
-        let ordered = journal.choices().steps.clone().into_iter().enumerate().map(|(index, (group, objects))| {
+        steps.extend(self.hooks().steps(&self.order(&choices.groups), journal, |index, step| {
+            let ((group, objects), gates) = (&choices.steps[index], step.wait_for.clone());
             let summary = format!("restore {objects} objects from the group '{group}'");
-            Step::new(format!("Restore-{}--{group}", index + 1), summary, async move || {
-                self.restore_step(journal, index).await
-            })
-        });
-        first.into_iter().chain(ordered).collect()
+            let restore =
+                Step::new(step_id(index, group), summary, async move || self.restore_step(journal, index).await);
+            let summary = format!("wait for {}", gates.iter().map(|gate| &gate.targets.resource).join(", "));
+            let wait = (!gates.is_empty()).then(|| {
+                Step::new(format!("Wait-{}--{group}", index + 1), summary, async move || {
+                    self.await_gates(&gates, &journal.choices().types).await
+                })
+            });
+            [restore].into_iter().chain(wait).collect()
+        }));
+        steps.push(Step::new("Finish", "link objects to their owners, and see that claims are bound", async || {
+            self.finish(journal).await
+        }));
+        steps
     }
 
     fn summary(&self, choices: &Choices) -> Summary {
-        choices.summary.clone()
+        choices.books.add_to(choices.summary.clone(), &choices.steps)
     }
 
     async fn is_void(&self, choices: &Choices) -> Result<bool> {
-        let Some(uid) = &choices.namespace_uid else { return Ok(false) };
-        let namespace =
-            self.velero.cluster.global_api::<Namespace>().get_metadata_opt(&self.destination.namespace).await?;
-        Ok(namespace.is_none_or(|now| now.uid().as_ref() != Some(uid) || now.metadata.deletion_timestamp.is_some()))
+        Ok(choices.namespace_uid.is_some() && self.namespace_uid().await? != choices.namespace_uid)
+    }
+
+    /// Another set may be just what a failed recovery needs.
+    fn takes_over(&self, holder: &Request) -> bool {
+        holder.operation == OPERATION
+    }
+
+    async fn tidy_up_after_others(&self) -> Result<()> {
+        self.hooks().tidy_up_after_others(&self.protection, &self.request).await
+    }
+
+    async fn wind_down(&self, journal: &Journal<Choices>) -> Result<()> {
+        self.hooks().wind_down(&self.protection.recover_order, journal).await
     }
 }
 
-/// The UIDs of the Namespaces whose sets have been recovered into the one with `namespace_uid`.
-pub async fn origins(velero: &Velero, application: &Application, namespace_uid: &str) -> Result<Vec<String>> {
-    let mut origins = Vec::new();
-    for record in k8s::records_of(&velero.cluster, &velero.namespace, &application.target(), Some(OPERATION)).await? {
-        let choices: Choices = k8s::from_json("a recovery's record", &record.choices)?;
-        let is_here = record.phase == Phase::Succeeded && choices.namespace_uid.as_deref() == Some(namespace_uid);
-        if is_here && choices.origin != namespace_uid && !origins.contains(&choices.origin) {
-            origins.push(choices.origin);
-        }
-    }
-    Ok(origins)
+fn step_id(index: usize, group: &str) -> String {
+    format!("Restore-{}--{group}", index + 1)
 }

@@ -61,6 +61,11 @@ impl Sets {
         self.bucket.put_json(&self.path(&manifest.request_id), manifest).await
     }
 
+    /// From here on the set does not exist, whatever is left of its Backups.
+    pub(super) async fn withdraw(&self, id: &str) -> Result<()> {
+        self.bucket.delete(&self.path(id)).await
+    }
+
     pub(super) async fn choose(&self, choice: &SetChoice) -> Result<Manifest> {
         if let SetChoice::Id(id) = choice
             && let Some(set) = self.get(id).await?

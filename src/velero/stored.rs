@@ -1,6 +1,6 @@
 //! Velero's files in the bucket, each read once as a stream.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::{self, Read};
 
 use flate2::read::MultiGzDecoder;
@@ -11,13 +11,15 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
-use super::archive::{self, Contents, ObjectId};
+use super::archive::{self, ObjectId};
+use super::item::Item;
 use super::manifest::{StoredBackup, StoredFile};
 use crate::engine::{Meter, Progress};
 use crate::failure::{Failure, Reason, Result, some_of};
 use crate::k8s::{ResourceType, mark_on};
 use crate::s3::{Bucket, Object};
 
+const TARBALL: &str = ".tar.gz";
 const METADATA: &str = "velero-backup.json";
 /// Of a list or a results file, unpacked.
 const MAX_JSON_BYTES: u64 = 256 << 20;
@@ -28,14 +30,58 @@ pub enum Depth {
     Bytes,
     /// Every file is unpacked, too.
     Names,
-    Labels,
+    /// Every object is read, too.
+    Items,
 }
 
+/// What was found in a Backup's files, as far as the depth goes.
 #[derive(Default)]
 pub struct Reading {
     pub files: Vec<StoredFile>,
-    pub contents: Option<Contents>,
+    /// The very version of it that was read.
+    pub tarball: Option<Object>,
+    pub names: BTreeSet<ObjectId>,
+    pub items: Vec<Item>,
     pub resource_list: Option<ResourceList>,
+    /// Of file-system backups, as Velero's objects.
+    pub pod_volumes: Vec<DynamicObject>,
+    /// Velero's word on how each volume was backed up.
+    pub volumes: Vec<serde_json::Value>,
+}
+
+impl Reading {
+    fn take_in(&mut self, role: &str, source: &mut dyn Read, depth: Depth) -> io::Result<()> {
+        match role {
+            _ if depth == Depth::Bytes => {}
+            TARBALL if depth == Depth::Names => archive::walk(source, |id, _| {
+                self.names.insert(id);
+                Ok(())
+            })?,
+            TARBALL => archive::walk(source, |id, body| {
+                body.parse(&id).map(|(object, size)| self.items.push(Item::new(id, object, size)))
+            })?,
+            "-resource-list.json.gz" if depth == Depth::Names => self.resource_list = Some(unpack_json(source)?),
+            "-podvolumebackups.json.gz" => self.pod_volumes = unpack_json::<Option<_>>(source)?.unwrap_or_default(),
+            "-volumeinfo.json.gz" => self.volumes = unpack_json::<Option<_>>(source)?.unwrap_or_default(),
+            // Some stores keep the framing of an upload as if it were data.
+            _ if role.ends_with(".gz") => _ = io::copy(&mut MultiGzDecoder::new(source), &mut io::sink())?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn join(mut self, mut other: Self) -> Self {
+        self.files.append(&mut other.files);
+        self.names.append(&mut other.names);
+        self.items.append(&mut other.items);
+        self.pod_volumes.append(&mut other.pod_volumes);
+        self.volumes.append(&mut other.volumes);
+        Self {
+            tarball: self.tarball.or(other.tarball),
+            resource_list: self.resource_list.or(other.resource_list),
+            ..self
+        }
+    }
 }
 
 /// From `group/version/Kind` to names.
@@ -124,33 +170,37 @@ pub async fn read(bucket: &Bucket, backup: &str, files: &[Object], depth: Depth,
     let read_file = async |file: &Object| {
         let name = file.path.strip_prefix(&folder(backup)).unwrap_or(&file.path).to_owned();
         let role = name.strip_prefix(backup).unwrap_or(&name).to_owned();
-        let size = file.size;
-        let read = bucket
-            .download(file)
-            .read(meter, move |source| {
-                let mut source = Hashed { source, hash: Sha256::new() };
-                let mut reading = Reading::default();
-                match role.as_str() {
-                    _ if depth == Depth::Bytes => {}
-                    ".tar.gz" => reading.contents = Some(archive::read(&mut source, depth == Depth::Labels)?),
-                    "-resource-list.json.gz" => reading.resource_list = Some(unpack_json(&mut source)?),
-                    // Some stores keep the framing of an upload as if it were data.
-                    _ if role.ends_with(".gz") => _ = io::copy(&mut MultiGzDecoder::new(&mut source), &mut io::sink())?,
-                    _ => {}
-                }
-                io::copy(&mut io::BufReader::with_capacity(256 << 10, &mut source), &mut io::sink())?;
-                reading.files.push(StoredFile { name, size, sha256: hex::encode(source.hash.finalize()) });
-                Ok(reading)
-            })
-            .await?;
+        let object = file.clone();
+        let consume = move |source: &mut dyn io::BufRead| {
+            let (mut source, size) = (Hashed { source, hash: Sha256::new() }, object.size);
+            let mut reading = Reading { tarball: (role == TARBALL).then_some(object), ..Reading::default() };
+            reading.take_in(&role, &mut source, depth)?;
+            reading.files.push(StoredFile { name, size, sha256: source.finish()? });
+            Ok(reading)
+        };
+        let read = bucket.download(file).read(meter, consume).await?;
         read.map_err(|error| damaged(format!("{} cannot be unpacked: {error}", bucket.url(&file.path))))
     };
-    let readings = try_join_all(files.iter().map(read_file)).await?;
-    Ok(readings.into_iter().fold(Reading::default(), |all, one| Reading {
-        files: [all.files, one.files].concat(),
-        contents: all.contents.or(one.contents),
-        resource_list: all.resource_list.or(one.resource_list),
-    }))
+    Ok(try_join_all(files.iter().map(read_file)).await?.into_iter().fold(Reading::default(), Reading::join))
+}
+
+/// Sends the wanted objects of a tarball that has been checked, in its order, for as long as they are taken.
+pub async fn send_objects(
+    bucket: &Bucket,
+    tarball: &Object,
+    mut wanted: HashSet<ObjectId>,
+    to: tokio::sync::mpsc::Sender<(ObjectId, DynamicObject)>,
+) -> Result<()> {
+    let send = move |source: &mut dyn io::BufRead| {
+        let walked = archive::walk(source, |id, body| {
+            let is_over = wanted.remove(&id)
+                && (to.blocking_send((id.clone(), body.parse(&id)?.0)).is_err() || wanted.is_empty());
+            if is_over { Err(io::ErrorKind::Interrupted.into()) } else { Ok(()) }
+        });
+        walked.or_else(|error| if error.kind() == io::ErrorKind::Interrupted { Ok(()) } else { Err(error) })
+    };
+    let sent = bucket.download(tarball).read(&Meter::default(), send).await?;
+    sent.map_err(|error| damaged(format!("{} cannot be unpacked: {error}", bucket.url(&tarball.path))))
 }
 
 /// The files that a manifest names, each of which must be there at its size. Others beside them do no harm.
@@ -203,7 +253,7 @@ pub async fn inspect(
 
     let meter = progress.transfer(format_args!("verifying {url}"), files.iter().map(|file| file.size).sum());
     let reading = read(bucket, name, &files, Depth::Names, &meter).await?;
-    let held = reading.contents.ok_or_else(|| damaged(format!("{url} has no tarball")))?.objects;
+    let held = reading.tarball.map(|_| reading.names).ok_or_else(|| damaged(format!("{url} has no tarball")))?;
     let list = reading.resource_list.ok_or_else(|| damaged(format!("{url} has no resource list")))?;
     let listed: BTreeSet<ObjectId> = list.objects(types).map(|(id, _)| id).collect();
     // Velero lists an object before it writes it, so after an error the list may name more.
@@ -221,6 +271,18 @@ fn damaged(message: String) -> Failure {
 struct Hashed<R> {
     source: R,
     hash: Sha256,
+}
+
+impl<R: io::BufRead> Hashed<R> {
+    /// Of all that has been read, and of the rest.
+    fn finish(mut self) -> io::Result<String> {
+        while let chunk @ [_, ..] = self.source.fill_buf()? {
+            self.hash.update(chunk);
+            let count = chunk.len();
+            self.source.consume(count);
+        }
+        Ok(hex::encode(self.hash.finalize()))
+    }
 }
 
 impl<R: Read> Read for Hashed<R> {

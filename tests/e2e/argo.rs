@@ -117,6 +117,20 @@ async fn r32_every_template_and_example_runs_to_its_end() {
     );
     assert_eq!(lab.colour().await, "red");
 
+    let mut drill = Workflow::example(lab, "drill");
+    drill["spec"]["suspend"] = true.into();
+    lab.apply(read("argo/examples/drill.yaml").split_once("---\n").unwrap().1).await;
+    lab.apply_json(drill.clone()).await;
+    let drill = Workflow::submit(lab, &drill["spec"]["workflowSpec"]).await;
+    let report: Value = serde_json::from_str(&drill.output("recover", "Succeeded", "report").await).unwrap();
+    assert!(
+        report["accounting"][0]["created"].as_u64() > Some(0) && !report["notes"].to_string().contains("no right"),
+        "{report}"
+    );
+    drill.node(&drill.name, "Succeeded").await;
+    drill.node("delete", "Succeeded").await;
+    assert!(lab.get("namespaces", "stepback-drill").await.is_null());
+
     let damaged = etcd.damage().await;
     let restore = Workflow::submit(lab, &Workflow::example(lab, "approved-restore")["spec"]).await;
     assert!(restore.output("dry-run", "Succeeded", "report").await.contains(r#""outcome":"Planned""#));

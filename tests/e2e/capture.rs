@@ -17,7 +17,10 @@ async fn r17_killed_in_every_step_latest_is_always_whole_and_no_backup_is_repeat
     let check = async || latest.push(capture.to("verify").cli().await.succeeded().json["set"].clone());
     let report = kill_in_every_step(&capture.clone().id("second"), &proxy, check).await;
 
-    assert_eq!(report.steps(), ["Backup--config", "Backup--secrets", "Backup--rest", "BackupFoundation", "Commit"]);
+    assert_eq!(
+        report.steps(),
+        ["Backup--config", "Backup--secrets", "Backup--rest", "BackupFoundation", "Commit", "Prune"]
+    );
     assert_eq!(latest.pop().unwrap(), "second", "the last kill comes after the manifest is written");
     assert!(latest.iter().all(|set| set == "first"), "{latest:?}");
     assert_eq!(lab.groups_in("backups").await, ["config", "secrets", "rest", "foundation"].repeat(2));

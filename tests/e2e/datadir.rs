@@ -327,7 +327,7 @@ async fn other_tools_packings_give_the_same_directory() {
         let packed = packed(format, &snapshot).await;
         assert_eq!(by_us(&packed, &peer).1, expected, "{format}");
         assert_eq!(
-            datadir::check(&mut &packed[..packed.len() / 2], false).unwrap_err().reason,
+            datadir::check(&mut &packed[..packed.len() / 2], &mut std::io::sink(), false).unwrap_err().reason,
             Reason::SnapshotDamaged,
             "{format}"
         );

@@ -133,6 +133,6 @@ async fn the_document_may_be_read_from_a_config_map() {
     lab.apply_json(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "plan"}, "data": data})).await;
     let capture = lab.run("capture", "").option("dry-run", "true");
     capture.clone().option("spec-configmap", "plan").cli().await.refused("InvalidOption").says("notes, shop.yaml");
-    assert_eq!(capture.option("spec-configmap", "plan/shop.yaml").cli().await.planned().steps().len(), 5);
+    assert_eq!(capture.option("spec-configmap", "plan/shop.yaml").cli().await.planned().steps().len(), 6);
     lab.finish().await;
 }

@@ -104,3 +104,22 @@ async fn r15_a_repository_that_would_disable_veleros_location_is_refused() {
     assert_eq!(location["status"]["phase"], "Available");
     etcd.lab.finish().await;
 }
+
+#[tokio::test]
+async fn a_dry_run_of_a_restore_counts_the_keys_that_would_be_lost_changed_and_brought_back() {
+    let etcd = Etcd::start("etcd-preview", "guide", 1).await;
+    for key in ["kept", "changed", "gone-1", "gone-2"] {
+        etcd.put(key, "old").await;
+    }
+    let snapshot = etcd.snapshot().cli().await.succeeded();
+    for (key, value) in [("kept", "old"), ("changed", "new"), ("new-1", ""), ("new-2", ""), ("new-3", "")] {
+        etcd.put(key, value).await;
+    }
+    etcd.client(0).await.unwrap().delete("gone", Some(etcd_client::DeleteOptions::new().with_prefix())).await.unwrap();
+
+    let preview =
+        etcd.restore("back", "").option("dry-run", "true").job().await.planned().says(" ago; 3 keys would be lost");
+    assert_eq!(preview.json["changes"], json!({"lost": 3, "changed": 1, "broughtBack": 2}));
+    assert_eq!(preview.json["revision"], snapshot.json["revision"]);
+    etcd.lab.finish().await;
+}

@@ -3,18 +3,22 @@
 //! Each test has namespaces of its own, which it removes when it passes. Tests named `rN` are the field reports in
 //! `docs/testing.md`.
 
+mod accounting;
 mod argo;
 mod capture;
 mod cli;
 mod datadir;
+mod direct;
 mod engine;
 mod etcd_layouts;
 mod etcd_restore;
 mod etcd_rollback;
 mod etcd_snapshot;
 mod gitops;
+mod hooks;
 mod kubedb;
 mod lab;
 mod observing;
 mod overlays;
 mod recover;
+mod volumes;

@@ -24,6 +24,7 @@ async fn the_cron_job_ticks_by_itself_and_the_recover_overlay_brings_its_set_bac
     assert!(report.log.contains("the metrics could not be pushed") && report.log.contains(&tick.uid), "{}", report.log);
     checkout.tick("verify").await.succeeded();
     lab.remove("namespaces", &lab.namespace).await;
+    lab.create_namespace().await;
     checkout.apply("recover").await;
     assert!(checkout.job("recover").await.finish().await.succeeded().log.contains("request 'recover-2027-01-02'"));
     assert_eq!(lab.colour().await, "red");

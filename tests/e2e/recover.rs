@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::lab::kills::kill_in_every_step;
 use crate::lab::proxy::Proxy;
 use crate::lab::shop::{SHOP, THREE_GROUPS, definition, vrg};
-use crate::lab::{Lab, S3, name, read, text};
+use crate::lab::{Lab, S3, name, project, read, sh, state, text};
 
 const CPD_APPLICATION: &str = "
 apiVersion: v1
@@ -141,6 +141,7 @@ async fn killed_in_every_step_it_keeps_its_order_and_its_set() {
     let mut newer = Some(capture.clone());
     let capture_once = async || {
         if let Some(capture) = newer.take() {
+            capture.to("release").cli().await.succeeded();
             capture.cli().await.succeeded();
         }
     };
@@ -148,11 +149,11 @@ async fn killed_in_every_step_it_keeps_its_order_and_its_set() {
 
     assert_eq!(
         report.steps(),
-        ["Import", "RestoreFoundation", "Restore-1--all", "Restore-2--secrets", "Restore-3--all"]
+        ["Import", "RestoreFoundation", "Restore-1--all", "Restore-2--secrets", "Restore-3--all", "Finish"]
     );
     let types: Vec<Value> =
         lab.in_velero("restores").await.iter().map(|it| it["spec"]["includedResources"].clone()).collect();
-    assert_eq!(json!(types), json!([["services"], ["secrets"], ["configmaps"]]));
+    assert_eq!(json!(types), json!([["services"]]));
     assert_eq!(lab.colour().await, "red");
     assert_eq!(
         (lab.names("services").await, lab.names("secrets").await),
@@ -175,7 +176,8 @@ async fn r26_a_finished_recovery_holds_for_as_long_as_its_namespace() {
     recover.clone().option("set", "2999-01-01T00:00:00Z").job().await.refused("RequestChanged");
 
     lab.remove("namespaces", &lab.namespace).await;
-    recover.job().await.succeeded();
+    let report = recover.job().await.succeeded().says("stepback-recover-target is not bound");
+    assert_eq!(crate::accounting::tallies(&report.json["accounting"]), [[1, 0, 0, 0, 0, 0]; 3]);
     assert_eq!(lab.colour().await, "red");
     lab.finish().await;
 }
@@ -208,7 +210,7 @@ async fn an_empty_replacement_of_the_namespace_is_never_taken_for_the_latest() {
 #[tokio::test]
 async fn a_step_that_velero_cannot_finish_stops_the_rest_until_it_can() {
     let lab = Lab::with_shop("rejected").await;
-    let recover = lab.run("recover", &vrg(THREE_GROUPS)).id("one");
+    let recover = lab.run("recover", &vrg(&format!("restoreWith: Velero{THREE_GROUPS}"))).id("one");
     recover.to("capture").cli().await.succeeded();
     lab.run("recover", &vrg("recoverOrder: [{backupName: confg}]"))
         .cli()
@@ -226,7 +228,7 @@ async fn a_step_that_velero_cannot_finish_stops_the_rest_until_it_can() {
 
     lab.remove("resourcequotas", "none").await;
     recover.cli().await.succeeded();
-    assert_eq!(lab.groups_in("restores").await, ["config", "secrets", "secrets", "rest"]);
+    assert_eq!(lab.groups_in("restores").await, ["secrets", "secrets", "rest"]);
     assert_eq!(lab.names("secrets").await, ["password"]);
     lab.finish().await;
 }
@@ -243,5 +245,63 @@ async fn into_another_namespace_leaves_the_original_alone() {
     recover.option("into-namespace", &copy.namespace).job().await.succeeded();
     assert_eq!((copy.colour().await, lab.colour().await), (json!("red"), json!("green")));
     assert_eq!(name(&copy.get("services", "web").await), "web");
+    lab.finish().await;
+}
+
+/// The two clusters' networks are apart, so the second one's S3 server is given the bucket's files.
+#[tokio::test]
+async fn a_second_empty_cluster_needs_nothing_but_the_bucket() {
+    struct Cluster(tempfile::TempDir);
+    impl Cluster {
+        fn run(&self, script: &str) -> std::process::Command {
+            let mut command = std::process::Command::new(project("tests/lab").join(script));
+            command.env("LAB_STATE", self.0.path().join("lab"));
+            command
+        }
+    }
+    impl Drop for Cluster {
+        fn drop(&mut self) {
+            self.run("cluster").arg("down").status().ok();
+        }
+    }
+
+    let lab = Lab::with_shop("second").await;
+    lab.run("capture", &vrg(THREE_GROUPS)).cli().await.succeeded();
+    let second = Cluster(tempfile::tempdir().unwrap());
+    let run = async |script, words: &[&str]| sh(tokio::process::Command::from(second.run(script)).args(words)).await;
+    run("cluster", &["up"]).await;
+    run("addons", &["velero"]).await;
+    let copy = r#"cd "$1" && cp -r --parents s3/velero/lab/backups/"$3"-* s3/velero/lab/metadata/stepback/"$3" "$2""#;
+    sh(tokio::process::Command::new("sh")
+        .args(["-c", copy, "-"])
+        .arg(state())
+        .arg(second.0.path().join("lab"))
+        .arg(&lab.namespace))
+    .await;
+
+    let document = second.0.path().join("request.yaml");
+    std::fs::write(&document, vrg(THREE_GROUPS)).unwrap();
+    run(
+        "cluster",
+        &[
+            "exec",
+            env!("CARGO_BIN_EXE_stepback"),
+            "recover",
+            "--namespace",
+            &lab.namespace,
+            "-f",
+            document.to_str().unwrap(),
+        ],
+    )
+    .await;
+    let found = run(
+        "cluster",
+        &["exec", "kubectl", "-n", &lab.namespace, "get", "cm/settings", "secret/password", "svc/web", "-o", "yaml"],
+    )
+    .await;
+    assert!(
+        found.contains("colour: red") && found.contains("password: aHVudGVyMg==") && found.contains("port: 80"),
+        "{found}"
+    );
     lab.finish().await;
 }

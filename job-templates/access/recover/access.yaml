@@ -42,6 +42,16 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: stepback-recover}
 subjects: [{kind: ServiceAccount, name: stepback-recover, namespace: stepback}]
 ---
+# If the namespace has been lost, create it first. It gets its labels and annotations back from the set.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: stepback-recover-target
+  namespace: my-app
+  labels: {velero.io/exclude-from-backup: "true"}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: stepback-recover-target}
+subjects: [{kind: ServiceAccount, name: stepback-recover, namespace: stepback}]
+---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:

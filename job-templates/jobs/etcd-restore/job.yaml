@@ -34,5 +34,8 @@ spec:
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
           volumeMounts:
             - {name: request, mountPath: /etc/stepback, readOnly: true}
+            # For a dry run, which compares the snapshot with the live data.
+            - {name: scratch, mountPath: /tmp}
       volumes:
         - {name: request, configMap: {name: stepback-etcd-restore}}
+        - {name: scratch, emptyDir: {}}

@@ -1,7 +1,6 @@
 use std::cell::{Cell, RefCell};
 use std::future::pending;
 
-use futures::FutureExt;
 use futures::future::LocalBoxFuture;
 
 use super::*;

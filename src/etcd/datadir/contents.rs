@@ -13,7 +13,7 @@ use super::damaged;
 use super::keyhash::{Crc, KeyHash, Row};
 
 /// A row's key: the revision, `_`, and its place within that revision. A tombstone's has one byte more.
-const REVISION_BYTES: usize = 17;
+pub const REVISION_BYTES: usize = 17;
 /// No real revision comes near, and with this bound no sum of ours overflows.
 const MAX_REVISION: i64 = 1 << 60;
 /// User keys up to this length are digested in one piece.
@@ -71,7 +71,7 @@ pub fn revision_key(revision: i64) -> Vec<u8> {
     [&revision.to_be_bytes()[..], b"_", &[0; 8]].concat()
 }
 
-fn revision_of(key: &[u8]) -> io::Result<i64> {
+pub fn revision_of(key: &[u8]) -> io::Result<i64> {
     let revision = key.first_chunk().filter(|_| key.len() >= REVISION_BYTES).map(|bytes| i64::from_be_bytes(*bytes));
     revision.filter(|revision| (0..MAX_REVISION).contains(revision)).ok_or_else(|| damaged("a row has no revision"))
 }

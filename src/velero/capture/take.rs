@@ -7,8 +7,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use itertools::Itertools;
+use k8s_openapi::api::core::v1::ConfigMap;
 use kube::ResourceExt;
-use kube::api::DynamicObject;
+use kube::api::{DynamicObject, ObjectMeta};
 use serde_json::json;
 
 use super::live::{Live, Selection};
@@ -17,8 +18,8 @@ use crate::engine::Journal;
 use crate::failure::{Failure, Reason, Result, some_of};
 use crate::k8s;
 use crate::retry::Pauses;
-use crate::spec::CaptureGroup;
-use crate::velero::api::{BACKUP, End, MAX_SETBACKS, apply_filter};
+use crate::spec::{CaptureGroup, Volumes};
+use crate::velero::api::{BACKUP, End, MAX_SETBACKS, admit_snapshots, apply_filter};
 use crate::velero::archive::ObjectId;
 use crate::velero::catalog::NAMESPACES;
 use crate::velero::location::Location;
@@ -27,16 +28,18 @@ use crate::velero::stored;
 
 /// Velero has no "never". Left to its TTL, it would delete a set group by group, even the last good one.
 const CENTURY: &str = "876000h";
+const SKIP_VOLUMES: &str = "stepback-skip-volumes";
 /// Velero looks for new types every five minutes. After two such looks, waiting is not the cure.
 const DISCOVERY_PATIENCE: Duration = Duration::from_secs(11 * 60);
 
 pub enum Subject<'a> {
-    Group(Selection<'a>),
-    /// Velero adds the definition of each custom type of which a Backup holds an object, and only those.
-    Foundation {
-        custom: Vec<String>,
-        needed: BTreeSet<ObjectId>,
+    Group {
+        selection: Selection<'a>,
+        /// Absent if an earlier group has copied all its volumes.
+        volumes: Option<&'a Volumes>,
     },
+    /// Velero adds the definition of each custom type of which a Backup holds an object, and only those.
+    Foundation { custom: Vec<String>, needed: BTreeSet<ObjectId> },
 }
 
 enum Rejection {
@@ -62,7 +65,7 @@ impl Capture {
         loop {
             let attempt = journal.choices().attempts.get(&index).copied().unwrap_or(0);
             if attempt > 0 {
-                self.discard(location, &name_of(attempt - 1)).await?;
+                self.velero.delete_backup(location, &name_of(attempt - 1), &self.request).await?;
             }
             let rejection = match self.attempt(&choices, &name_of(attempt), group, subject).await? {
                 Ok(backup) => return journal.choose(|choices| choices.accept(index, backup)).await,
@@ -133,7 +136,7 @@ impl Capture {
 
         let missing = match subject {
             Subject::Foundation { needed, .. } => needed.difference(&held).cloned().collect(),
-            Subject::Group(selection) => {
+            Subject::Group { selection, .. } => {
                 let absent = before.objects.iter().filter(|(id, _)| !held.contains(id)).collect();
                 selection.survivors(&velero.cluster, absent).await?
             }
@@ -166,7 +169,7 @@ impl Capture {
         }
         let list = async {
             match subject {
-                Subject::Group(selection) => selection.list(cluster).await,
+                Subject::Group { selection, .. } => selection.list(cluster).await,
                 Subject::Foundation { custom, .. } => {
                     Ok(Live { types: [custom, &[NAMESPACES.to_owned()][..]].concat(), ..Live::default() })
                 }
@@ -176,7 +179,11 @@ impl Capture {
         if live.types.is_empty() {
             return Err(Reason::UnknownType.failed("the group's types are no longer served"));
         }
-        let backup = k8s::create_own(&backups, &self.backup(name, location, &live.types, subject)).await?;
+        let mut backup = self.backup(name, location, &live.types, subject);
+        if matches!(subject, Subject::Group { volumes: None, .. }) {
+            self.skip_volumes(&mut backup).await?;
+        }
+        let backup = k8s::create_own(&backups, &backup).await?;
         // For a Backup that we adopt, the list is later than its start.
         let created = backup.creation_timestamp().map(|time| time.0).unwrap_or_default();
         live.objects.retain(|_, object| object.created <= created);
@@ -193,25 +200,33 @@ impl Capture {
             "snapshotVolumes": false,
             "defaultVolumesToFsBackup": false,
         });
-        if let Subject::Group(selection) = subject {
+        if let Subject::Group { selection, volumes } = subject {
             apply_filter(&mut spec, selection.filter);
+            for (setting, value) in json!(volumes).as_object().into_iter().flatten() {
+                spec[setting] = value.clone();
+            }
+            if volumes.is_some_and(|volumes| volumes.snapshot_volumes) {
+                admit_snapshots(&mut spec);
+            }
         }
         BACKUP.object(k8s::own_metadata(name, &self.request), json!({"spec": spec}))
     }
 
-    /// Velero deletes files by name, so it is asked only if both the Backup and its files are this request's.
-    async fn discard(&self, location: &Location, name: &str) -> Result<()> {
-        let mark = k8s::request_mark(&self.request);
-        let is_ours = |backup: &DynamicObject| k8s::mark_on(backup) == Some(&mark);
-        let Some(backup) = self.velero.api(&BACKUP).get_opt(name).await?.filter(is_ours) else { return Ok(()) };
-        let stored = stored::metadata(&location.bucket, name).await.ok();
-        let refusal = match stored.filter(|stored| stored.as_ref().is_none_or(is_ours)) {
-            Some(_) => self.velero.delete_backup(name, &k8s::uid_of(&backup), &self.request).await?,
-            None => Some("its files cannot be shown to be ours".into()),
+    /// Pods' annotations have Velero copy their volumes in every Backup that holds them, unless a policy says not to.
+    async fn skip_volumes(&self, backup: &mut DynamicObject) -> Result<()> {
+        let policy = json!({"version": "v1", "volumePolicies": [{"conditions": {}, "action": {"type": "skip"}}]});
+        let metadata = ObjectMeta {
+            name: Some(SKIP_VOLUMES.into()),
+            labels: Some([(k8s::EXCLUDE_FROM_BACKUP.into(), "true".into())].into()),
+            ..ObjectMeta::default()
         };
-        if let Some(why) = refusal {
-            self.velero.cluster.progress.note(format_args!("the rejected Backup {name} is not deleted: {why}"));
-        }
+        let config_map = ConfigMap {
+            metadata,
+            data: Some([("policy.yaml".into(), policy.to_string())].into()),
+            ..ConfigMap::default()
+        };
+        k8s::create_or_get(&self.velero.cluster.api(&self.velero.namespace), &config_map).await?;
+        backup.data["spec"]["resourcePolicy"] = json!({"kind": "configmap", "name": SKIP_VOLUMES});
         Ok(())
     }
 }

@@ -11,7 +11,9 @@ use kube::ResourceExt;
 use kube::api::ObjectMeta;
 use serde_json::json;
 
+use super::compare::State;
 use super::plan::PlannedStep;
+use super::restore::Shortfall;
 use super::{Choices, Recover};
 use crate::engine::Journal;
 use crate::failure::Result;
@@ -22,7 +24,7 @@ use crate::velero::catalog::{DEFINITIONS, NAMESPACES};
 
 impl Recover {
     pub(super) async fn restore_foundation(&self, journal: &Journal<Choices>) -> Result<()> {
-        let (_, set) = self.checked(&journal.choices()).await?;
+        let set = self.checked(&journal.choices()).await?;
         let (cluster, name) = (&self.velero.cluster, &self.destination.namespace);
         let (namespaces, definitions) =
             (cluster.global_api::<Namespace>(), cluster.global_api::<CustomResourceDefinition>());
@@ -39,14 +41,20 @@ impl Recover {
         let absent = set.definitions.iter().zip(found).filter(|(_, found)| found.is_none());
         missing.extend(absent.map(|(name, _)| ObjectId::new(DEFINITIONS, None, name)));
 
-        let step = PlannedStep {
-            group: set.manifest.foundation.group.clone(),
-            backup: set.manifest.foundation.name.clone(),
-            filter: Filter { cluster_scoped: true, ..Filter::default() },
-            objects: missing.into_iter().collect(),
-            ..PlannedStep::default()
-        };
-        self.restore(journal, set.steps.len(), &step).await?;
+        let filter = Filter { cluster_scoped: true, ..Filter::default() };
+        let (step, index) =
+            (PlannedStep { group: set.foundation.clone(), filter, ..PlannedStep::default() }, set.steps.len());
+        let work = set
+            .foundation
+            .items
+            .iter()
+            .filter(|item| missing.contains(&item.id))
+            .map(|item| (item.clone(), State::Missing));
+        if let work @ [_, ..] = Vec::from_iter(work).as_slice() {
+            let mut shortfall = Shortfall::default();
+            self.restore_by_velero(journal, index, &step, work, &mut shortfall).await?;
+            shortfall.into_result()?;
+        }
         try_join_all(set.definitions.iter().map(|name| {
             k8s::until(&cluster.progress, &definitions, name, move |definition| {
                 Ok(if definition.is_some_and(is_established) {

@@ -1,138 +1,153 @@
 //! Checks a whole set, and works out what each step will restore from it.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::rc::Rc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
-use kube::api::ObjectMeta;
-use kube::core::{Selector, SelectorExt};
+use kube::Api;
+use kube::api::{DynamicObject, ObjectMeta};
 
 use super::Recover;
-use crate::failure::{Reason, Result, some_of};
-use crate::k8s::ResourceType;
-use crate::s3::Bucket;
-use crate::spec::{ExistingPolicy, Filter, RecoverStep};
-use crate::velero::archive::{Contents, ObjectId};
+use crate::failure::{Failure, Reason, Result, some_of};
+use crate::k8s::{self, ResourceType};
+use crate::s3::Object;
+use crate::spec::{ExistingPolicy, Filter, RecoverStep, work_in};
 use crate::velero::catalog::{self, DEFINITIONS, NAMESPACES};
+use crate::velero::item::{Item, Nature};
+use crate::velero::location::Location;
 use crate::velero::manifest::{Manifest, StoredBackup};
-use crate::velero::stored::{self, Depth};
+use crate::velero::stored::{self, Depth, Reading};
+use crate::velero::{SetChoice, Sets};
 
 const BACKUPS_AT_ONCE: usize = 4;
 
 pub struct CheckedSet {
+    pub location: Location,
     pub manifest: Manifest,
+    /// The set's come first, so that a name means what it meant at the capture.
+    pub types: Vec<ResourceType>,
+    pub foundation: Rc<Group>,
     /// As it was captured.
     pub namespace: ObjectMeta,
     /// The definitions that the foundation brings back.
     pub definitions: Vec<String>,
+    pub groups: Vec<Rc<Group>>,
     pub steps: Vec<PlannedStep>,
+}
+
+/// What one Backup holds.
+#[derive(Default)]
+pub struct Group {
+    pub name: String,
+    pub backup: String,
+    pub tarball: Option<Object>,
+    /// By type, then by name.
+    pub items: Vec<Rc<Item>>,
+    pub pod_volumes: Vec<DynamicObject>,
+    pub volumes: Vec<serde_json::Value>,
 }
 
 #[derive(Default)]
 pub struct PlannedStep {
-    pub group: String,
-    pub backup: String,
+    pub group: Rc<Group>,
     pub filter: Filter,
     pub existing: Option<ExistingPolicy>,
     /// The types whose `status` is restored.
     pub status_of: Vec<String>,
-    pub objects: BTreeSet<ObjectId>,
+    /// By type, then by name.
+    pub objects: Vec<Rc<Item>>,
+    /// Selected, but not to be restored.
+    pub left: Vec<Rc<Item>>,
 }
 
-impl PlannedStep {
-    pub fn types(&self) -> impl Iterator<Item = &String> {
-        self.objects.iter().map(|id| &id.type_name).dedup()
+impl Group {
+    fn new(backup: &StoredBackup, reading: Reading) -> Self {
+        let Reading { tarball, items, pod_volumes, volumes, .. } = reading;
+        let items = items.into_iter().map(Rc::new).sorted_unstable_by(|one, other| one.id.cmp(&other.id)).collect();
+        Self { name: backup.group.clone(), backup: backup.name.clone(), tarball, items, pod_volumes, volumes }
+    }
+}
+
+impl CheckedSet {
+    /// In the version that the object is stored in.
+    pub fn type_of(&self, item: &Item) -> Result<ResourceType> {
+        let found = self.types.iter().find(|of| of.name() == item.id.type_name);
+        let found = found.ok_or_else(|| Reason::UnknownType.failed(format!("the type of {} is not known", item.id)))?;
+        Ok(ResourceType { version: item.version.to_string(), ..found.clone() })
     }
 }
 
 impl Recover {
-    pub(super) async fn check_set(
-        &self,
-        bucket: &Bucket,
-        manifest: Manifest,
-        served: Vec<ResourceType>,
-    ) -> Result<CheckedSet> {
-        let order =
-            if self.order.is_empty() { manifest.groups.iter().map(whole).collect() } else { self.order.clone() };
-        let depth =
-            if order.iter().all(|step| step.filter.selectors.is_empty()) { Depth::Names } else { Depth::Labels };
-        let meter = self
-            .velero
-            .cluster
-            .progress
-            .transfer(format_args!("checking the set '{}'", manifest.request_id), manifest.size());
-        let readings = stream::iter(manifest.backups()).map(|backup| stored::reread(bucket, backup, depth, &meter));
-        let contents = readings.buffered(BACKUPS_AT_ONCE).map_ok(|reading| reading.contents.unwrap_or_default());
-        let mut contents: Vec<Contents> = contents.try_collect().await?;
-        let foundation = contents.remove(0);
+    pub(super) fn api_for(&self, set: &CheckedSet, item: &Item) -> Result<Api<DynamicObject>> {
+        Ok(self.velero.cluster.api_of(&set.type_of(item)?, &self.destination.namespace))
+    }
 
-        // The set's types come first, so that a name means what it meant at the capture.
-        let types = manifest.types.iter().chain(&served).unique_by(|of| of.name()).cloned().collect_vec();
-        let plan = |(index, step): (usize, &RecoverStep)| {
-            let planned = self.plan_step(step, &manifest.groups, &contents, &types);
-            planned.map_err(|failure| failure.context(format!("recoverOrder[{index}]")))
+    pub(super) async fn check_set(&self, location: Location, choice: &SetChoice) -> Result<CheckedSet> {
+        let (cluster, bucket) = (&self.velero.cluster, &location.bucket);
+        let sets = Sets::new(bucket.clone(), &self.source);
+        let (manifest, served) = tokio::try_join!(sets.choose(choice), k8s::discover(&cluster.client))?;
+        let meter =
+            cluster.progress.transfer(format_args!("checking the set '{}'", manifest.request_id), manifest.size());
+        let read = async |backup| {
+            Ok::<_, Failure>(Rc::new(Group::new(backup, stored::reread(bucket, backup, Depth::Items, &meter).await?)))
         };
-        let steps: Vec<PlannedStep> = order.iter().enumerate().map(plan).try_collect()?;
+        let mut groups: Vec<Rc<Group>> =
+            stream::iter(manifest.backups()).map(read).buffered(BACKUPS_AT_ONCE).try_collect().await?;
+        let foundation = groups.remove(0);
 
-        let definitions = foundation.objects.iter().filter(|id| id.type_name == DEFINITIONS && !self.is_drill());
-        let definitions = definitions.map(|id| id.name.clone()).collect_vec();
+        let types = manifest.types.iter().chain(&served).unique_by(|of| of.name()).cloned().collect_vec();
+        let order = self.order(&groups.iter().map(|group| group.name.clone()).collect_vec());
+        let plan = |(index, step)| {
+            self.plan_step(step, &groups, &types).map_err(|it| it.context(format!("recovery step {}", index + 1)))
+        };
+        let steps: Vec<PlannedStep> = work_in(&order).enumerate().map(plan).try_collect()?;
+
+        let definitions = foundation.items.iter().filter(|item| item.id.type_name == DEFINITIONS && !self.is_drill());
+        let definitions = definitions.map(|item| item.id.name.clone()).collect_vec();
         // On a type that it cannot list, a Restore may hang, and block every other Restore with it.
         let is_available = |name: &String| definitions.contains(name) || served.iter().any(|of| of.name() == *name);
-        let unserved = some_of(steps.iter().flat_map(PlannedStep::types).filter(|name| !is_available(name)).unique());
+        let needed = steps.iter().flat_map(|step| &step.objects).map(|item| &item.id.type_name).dedup();
+        let unserved = some_of(needed.unique().filter(|name| !is_available(name)));
         if !unserved.is_empty() {
             let refusal = Reason::UnknownType.refused(format!("this cluster does not serve {unserved}"));
             return Err(refusal.hint("Install what provides them, or leave them out with excludedResources."));
         }
-        let namespace = foundation.namespaces.into_iter().find(|it| it.name.as_ref() == Some(&self.source.namespace));
-        Ok(CheckedSet { namespace: namespace.unwrap_or_default(), definitions, steps, manifest })
-    }
-
-    fn plan_step(
-        &self,
-        step: &RecoverStep,
-        groups: &[StoredBackup],
-        contents: &[Contents],
-        types: &[ResourceType],
-    ) -> Result<PlannedStep> {
-        let names = groups.iter().map(|backup| backup.group.as_str()).collect_vec();
-        let index = step.group_among(&names).map_err(|problem| Reason::InvalidDocument.refused(problem))?;
-        let names_of = |filter| {
-            Ok::<_, crate::failure::Failure>(catalog::select(types, filter)?.iter().map(|of| of.name()).collect_vec())
-        };
-        let filter = Filter { cluster_scoped: step.filter.cluster_scoped && !self.is_drill(), ..step.filter.clone() };
-        let objects = select(&contents[index], &names_of(&step.filter)?, &filter, &self.source.namespace)?;
-        if objects.is_empty() && !filter.selectors.is_empty() && !step.allow_empty {
-            let empty = format!("its selector matches no object in the group '{}'", names[index]);
-            return Err(Reason::NothingSelected
-                .refused(empty)
-                .hint("Correct it, or set allowEmpty: true on the step."));
-        }
-        Ok(PlannedStep {
-            group: groups[index].group.clone(),
-            backup: groups[index].name.clone(),
-            existing: step.existing,
-            status_of: step.status_of.as_ref().map(names_of).transpose()?.unwrap_or_default(),
-            filter,
-            objects,
+        let namespace = foundation.items.iter().find_map(|item| match &item.nature {
+            Nature::Namespace(metadata) if item.id.name == self.source.namespace => Some(ObjectMeta::clone(metadata)),
+            _ => None,
+        });
+        Ok(CheckedSet {
+            namespace: namespace.unwrap_or_default(),
+            location,
+            manifest,
+            types,
+            foundation,
+            definitions,
+            groups,
+            steps,
         })
     }
-}
 
-/// The step that brings back all that a group holds.
-fn whole(backup: &StoredBackup) -> RecoverStep {
-    let filter = Filter { cluster_scoped: true, ..Filter::default() };
-    RecoverStep { group: Some(backup.group.clone()), filter, ..RecoverStep::default() }
-}
-
-fn select(contents: &Contents, types: &[String], filter: &Filter, namespace: &str) -> Result<BTreeSet<ObjectId>> {
-    let selectors: Result<Vec<Selector>, _> = filter.selectors.iter().cloned().map(Selector::try_from).collect();
-    let selectors = selectors.map_err(|error| Reason::InvalidDocument.refused(error))?;
-    let (types, no_labels): (BTreeSet<_>, _) = (types.iter().collect(), BTreeMap::new());
-    let is_selected = |id: &&ObjectId| {
-        let in_scope = id.name.split_once('/').map_or(filter.cluster_scoped, |(home, _)| home == namespace);
-        let labels = contents.labels.get(id).unwrap_or(&no_labels);
-        let matches = selectors.is_empty() || selectors.iter().any(|selector| selector.matches(labels));
-        in_scope && matches && id.type_name != NAMESPACES && types.contains(&id.type_name)
-    };
-    Ok(contents.objects.iter().filter(is_selected).cloned().collect())
+    fn plan_step(&self, step: &RecoverStep, groups: &[Rc<Group>], types: &[ResourceType]) -> Result<PlannedStep> {
+        let names = groups.iter().map(|group| group.name.as_str()).collect_vec();
+        let group = &groups[step.group_among(&names).map_err(|problem| Reason::InvalidDocument.refused(problem))?];
+        let names_of =
+            |filter| Ok::<_, Failure>(catalog::select(types, filter)?.iter().map(|of| of.name()).collect_vec());
+        let filter = Filter { cluster_scoped: step.filter.cluster_scoped && !self.is_drill(), ..step.filter.clone() };
+        let selected_types = BTreeSet::from_iter(names_of(&step.filter)?);
+        let is_selected = |item: &&Rc<Item>| {
+            let in_scope = item.id.namespace().map_or(filter.cluster_scoped, |home| home == self.source.namespace);
+            let is_of_type = item.id.type_name != NAMESPACES && selected_types.contains(&item.id.type_name);
+            in_scope && is_of_type && item.labels.matches_any(&filter.selectors)
+        };
+        let objects = group.items.iter().filter(is_selected).cloned().collect_vec();
+        if objects.is_empty() && !filter.selectors.is_empty() && !step.allow_empty {
+            let empty = Reason::NothingSelected
+                .refused(format!("its selector matches no object in the group '{}'", group.name));
+            return Err(empty.hint("Correct it, or set allowEmpty: true on the step."));
+        }
+        let status_of = step.status_of.as_ref().map(names_of).transpose()?.unwrap_or_default();
+        Ok(PlannedStep { group: group.clone(), existing: step.existing, status_of, filter, objects, left: Vec::new() })
+    }
 }

@@ -1,121 +1,141 @@
-//! One Velero Restore, and a look at what it really did.
-//!
-//! The attempt's number is recorded, and gives the Restore its name, so a run after a crash adopts the Restore.
+//! One step: compare, write what is needed, and account for it. Run again, it does only what is still left.
 
-use std::collections::BTreeMap;
+use std::rc::Rc;
 
 use itertools::Itertools;
-use kube::api::DynamicObject;
-use serde_json::json;
 
-use super::plan::PlannedStep;
+use super::accounting::Tally;
+use super::compare::State;
+use super::division::Division;
+use super::plan::{CheckedSet, PlannedStep};
 use super::{Choices, Recover};
 use crate::engine::Journal;
-use crate::failure::{Reason, Result, some_of};
+use crate::failure::{Class, Failure, Reason, Result, some_of};
 use crate::k8s;
-use crate::velero::api::{End, MAX_SETBACKS, RESTORE, apply_filter};
-use crate::velero::archive::ObjectId;
-use crate::velero::catalog::{DEFINITIONS, NAMESPACES};
-use crate::velero::stored;
+use crate::spec::{HookAction, hooks_in};
+use crate::velero::hooks;
+use crate::velero::item::{Item, Nature};
 
-/// Velero does not list finished Pods and Jobs, nor a Namespace that exists.
-const UNLISTED: [&str; 3] = ["pods", "jobs.batch", NAMESPACES];
+/// What has not gone as the comparison foresaw.
+#[derive(Default)]
+pub struct Shortfall {
+    /// The state of each object that could not be written.
+    pub unwritten: Vec<State>,
+    pub causes: Vec<Failure>,
+    /// Of the objects whose state we could not see, by Velero's word.
+    pub unseen: Tally,
+}
 
-impl Recover {
-    pub(super) async fn restore_step(&self, journal: &Journal<Choices>, index: usize) -> Result<()> {
-        let (_, set) = self.checked(&journal.choices()).await?;
-        self.restore(journal, index, &set.steps[index]).await
+impl Shortfall {
+    fn applied_to(&self, begun: Tally) -> Tally {
+        let unwritten = |wanted| self.unwritten.iter().filter(|state| **state == wanted).count();
+        Tally {
+            created: begun.created.saturating_sub(unwritten(State::Missing)) + self.unseen.created,
+            updated: begun.updated.saturating_sub(unwritten(State::Different)) + self.unseen.updated,
+            same: begun.same + self.unseen.same,
+            different: begun.different + self.unseen.different,
+            left: begun.left,
+            failed: self.unwritten.len(),
+        }
     }
 
-    pub(super) async fn restore(&self, journal: &Journal<Choices>, index: usize, step: &PlannedStep) -> Result<()> {
-        // To Velero, a Restore of no type is a Restore of all.
-        if step.objects.is_empty() {
+    /// Worth another try only if every cause may pass.
+    pub fn into_result(self) -> Result<()> {
+        let Some(worst) = self.causes.iter().find(|cause| cause.class != Class::Temporary).or(self.causes.first())
+        else {
             return Ok(());
-        }
-        let mut setbacks = 0;
-        loop {
-            let choices = journal.choices();
-            let attempt = choices.attempts.get(&index).copied().unwrap_or(0);
-            let name = self.destination.attempt_name(&step.group, &choices.nonce, index, attempt);
-            let (how, is_lost) = match self.attempt(&choices, &name, step).await? {
-                End::Completed => return Ok(()),
-                End::Lost(how) => (how, true),
-                End::Failed(how) => (how, false),
-                End::PartiallyFailed => {
-                    let results = stored::restore_results(&self.checked(&choices).await?.0.bucket, &name).await?;
-                    (format!("PartiallyFailed: {}", some_of(results.errors.lines())), false)
-                }
-            };
-            journal.choose(|choices| *choices.attempts.entry(index).or_default() += 1).await?;
-            let failure = Reason::RestoreFailed.failed(format!("the Restore {name} is {how}"));
-            if !is_lost || setbacks == MAX_SETBACKS {
-                return Err(failure.hint(format!("See `velero -n {} restore logs {name}`.", self.velero.namespace)));
-            }
-            tracing::warn!("{failure}; starting another");
-            setbacks += 1;
-        }
-    }
-
-    async fn attempt(&self, choices: &Choices, name: &str, step: &PlannedStep) -> Result<End> {
-        let (location, set) = self.checked(choices).await?;
-        self.velero.require_available(&location.name).await?;
-        k8s::create_own(&self.velero.api(&RESTORE), &self.restore_object(name, step)).await?;
-        let end = self.velero.await_end(&RESTORE, name).await?;
-        if end != End::Completed {
-            return Ok(end);
-        }
-
-        let Some(list) = stored::restore_list(&location.bucket, name).await? else {
-            return Ok(End::Failed("Completed, but has left no list of what it restored".into()));
         };
-        let handled: BTreeMap<ObjectId, &str> = list.objects(&set.manifest.types).collect();
-        let action_on = |id: &ObjectId| {
-            let (home, name) =
-                id.name.split_once('/').map_or((None, id.name.as_str()), |(home, name)| (Some(home), name));
-            handled.get(&ObjectId::new(&id.type_name, home.map(|_| self.destination.namespace.as_str()), name)).copied()
-        };
-        let ignored =
-            step.objects.iter().filter(|id| action_on(id).is_none() && !UNLISTED.contains(&id.type_name.as_str()));
-        if let ignored @ [_, ..] = ignored.collect_vec().as_slice() {
-            return Ok(End::Failed(format!("Completed, but has passed over {}", some_of(ignored))));
-        }
-        // In a Restore without errors, `failed` means that the object exists and that Velero found it different.
-        let left = step.objects.iter().filter(|id| action_on(id) == Some("failed") && !is_generated(id));
-        if let left @ [_, ..] = left.collect_vec().as_slice() {
-            self.velero.cluster.progress.note(format_args!("these exist, and are left as they are: {}", some_of(left)));
-        }
-        Ok(End::Completed)
-    }
-
-    fn restore_object(&self, name: &str, step: &PlannedStep) -> DynamicObject {
-        let mut spec = json!({
-            "backupName": step.backup,
-            "includedNamespaces": [self.source.namespace],
-            "includedResources": step.types().collect_vec(),
-        });
-        apply_filter(&mut spec, &step.filter);
-        if let Some(policy) = step.existing {
-            spec["existingResourcePolicy"] = json!(policy);
-        }
-        if !step.status_of.is_empty() {
-            spec["restoreStatus"] = json!({"includedResources": step.status_of});
-        }
-        if self.is_drill() {
-            spec["namespaceMapping"] = json!({&self.source.namespace: self.destination.namespace});
-        }
-        RESTORE.object(k8s::own_metadata(name, &self.request), json!({"spec": spec}))
+        Err(Failure { message: some_of(&self.causes), ..worst.clone() })
     }
 }
 
-/// What the cluster makes by itself, or the foundation has just brought back.
-fn is_generated(id: &ObjectId) -> bool {
-    match id.type_name.as_str() {
-        "configmaps" => id.name.ends_with("/kube-root-ca.crt") || id.name.ends_with("/openshift-service-ca.crt"),
-        "endpoints"
-        | "endpointslices.discovery.k8s.io"
-        | "replicasets.apps"
-        | "controllerrevisions.apps"
-        | DEFINITIONS => true,
-        _ => false,
+impl Recover {
+    pub(super) async fn restore_step(&self, journal: &Journal<Choices>, index: usize) -> Result<()> {
+        let set = self.checked(&journal.choices()).await?;
+        let step = &set.steps[index];
+        if journal.choices().books.begun.contains_key(&index) {
+            self.await_earlier_restore(journal, index, step).await?;
+        }
+        let states = match self.first_states.take().filter(|_| index == 0) {
+            Some(states) => states,
+            None => self.compare(set, &step.objects).await?,
+        };
+        self.check_unfilled(&journal.choices(), step, &states)?;
+        if !journal.choices().books.begun.contains_key(&index) {
+            journal.choose(|choices| _ = choices.books.begun.insert(index, step.tally(&states))).await?;
+        }
+
+        let shortfall = self.write(journal, index, &states).await?;
+        journal
+            .choose(|choices| _ = choices.books.ended.insert(index, shortfall.applied_to(choices.books.begun[&index])))
+            .await?;
+        shortfall.into_result()?;
+        let different = step
+            .objects
+            .iter()
+            .zip(states)
+            .filter(|(_, state)| *state == State::Different && !step.has_to_write(*state));
+        if let different @ [_, ..] = different.map(|(item, _)| &item.id).collect_vec().as_slice() {
+            self.velero
+                .cluster
+                .progress
+                .note(format_args!("these differ from the set, and are left as they are: {}", some_of(different)));
+        }
+
+        // Unless the order says when, they come up at once, so that the step's gates mean something.
+        let scales = hooks_in(&self.protection.recover_order)
+            .any(|hook| matches!(hook.action, HookAction::ScaleDown | HookAction::ScaleUp));
+        self.scale_up(set, if scales { &[] } else { &set.steps[index..=index] }).await?;
+        self.relink(set, &set.steps[..=index], false).await
+    }
+
+    /// It goes on past a rejection, since a later type may be just what an admission webhook is waiting for.
+    async fn write(&self, journal: &Journal<Choices>, index: usize, states: &[State]) -> Result<Shortfall> {
+        let (set, mut shortfall) = (self.checked(&journal.choices()).await?, Shortfall::default());
+        let (step, progress) = (&set.steps[index], &self.velero.cluster.progress);
+        let division = if self.lacks_rights.get() { Division::AllToVelero } else { journal.choices().division };
+        let lack = || {
+            progress.note(format_args!(
+                "Velero restores what we have no right to: stepback-recover-target is not bound in {}",
+                self.destination.namespace
+            ))
+        };
+        if step
+            .objects
+            .iter()
+            .zip(states)
+            .any(|(item, state)| *state == State::Unknown && item.id.namespace().is_some())
+        {
+            lack();
+        }
+        for turn in division.turns(step, states) {
+            if !turn.is_direct {
+                self.restore_by_velero(journal, index, step, &turn.work, &mut shortfall).await?;
+                continue;
+            }
+            let name = self.restore_name(&journal.choices(), index, step);
+            match self.restore_directly(set, step, &name, &turn.work, &mut shortfall).await {
+                Err(failure) if failure.reason == Reason::Forbidden => {
+                    lack();
+                    self.lacks_rights.set(true);
+                    return Err(failure.class(Class::Temporary));
+                }
+                written => written?,
+            }
+        }
+        Ok(shortfall)
+    }
+
+    /// Those that a hook had scaled down when they were captured.
+    pub(super) async fn scale_up(&self, set: &CheckedSet, steps: &[PlannedStep]) -> Result<()> {
+        for item in
+            steps.iter().flat_map(|step| &step.objects).filter(|item: &&Rc<Item>| item.nature == Nature::ScaledDown)
+        {
+            let api = self.api_for(set, item)?;
+            if let Some(live) = k8s::get_if_served(&api, item.id.own_name()).await? {
+                hooks::scale_up(&api, &live).await?;
+            }
+        }
+        Ok(())
     }
 }

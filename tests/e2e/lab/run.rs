@@ -168,7 +168,11 @@ impl Run {
             if object["kind"] != "ServiceAccount" {
                 object["metadata"]["name"] = format!("{}-{}", name(&object), self.lab.namespace).into();
             }
-            self.lab.apply_json(object).await;
+            // As `kubectl apply` would, this goes on past a binding whose namespace has been lost.
+            let home = object["metadata"]["namespace"].as_str().unwrap_or(&self.home);
+            if self.lab.get("namespaces", home).await.is_object() {
+                self.lab.apply_json(object).await;
+            }
         }
     }
 

@@ -1,0 +1,94 @@
+//! A dry run's answer to "what would this restore cost?". The snapshot and the live data each pass through `TMPDIR`.
+
+use std::fs::File;
+use std::io::Write;
+
+use k8s_openapi::jiff::Timestamp;
+
+use super::Database;
+use super::datadir::{self, Census, Changes};
+use super::member::{Answer, CALL_TIMEOUT, within};
+use super::survey::Survey;
+use crate::engine::Summary;
+use crate::failure::{Failure, Reason, Result};
+use crate::s3::{self, Bucket, Object};
+
+pub struct Preview {
+    /// Not known of another tool's snapshot.
+    time: Option<Timestamp>,
+    snapshot: Census,
+    changes: Option<Changes>,
+}
+
+fn no_room(error: std::io::Error) -> Failure {
+    let unusable =
+        Reason::StagingFailed.refused(format!("a dry run cannot use {}: {error}", std::env::temp_dir().display()));
+    unusable.hint("Set TMPDIR to a folder with room for the snapshot.")
+}
+
+impl Preview {
+    /// Fails if the snapshot is damaged.
+    pub async fn of(
+        database: &Database,
+        bucket: &Bucket,
+        object: &Object,
+        time: Option<Timestamp>,
+        allow_missing_checksum: bool,
+    ) -> Result<Self> {
+        let (url, mut file) = (bucket.url(&object.path), tempfile::tempfile().map_err(no_room)?);
+        let meter = database.progress().transfer(format_args!("checking {url}"), object.size);
+        let read = move |source: &mut dyn std::io::BufRead| {
+            Ok(datadir::check(source, &mut file, allow_missing_checksum).and_then(|()| Census::of(file)))
+        };
+        let snapshot =
+            bucket.download(object).read(&meter, read).await?.map_err(|error| Reason::Internal.failed(error))?;
+        Ok(Self { time, snapshot: snapshot.map_err(|failure| failure.context(&url))?, changes: None })
+    }
+
+    pub async fn compare(&mut self, database: &Database, survey: &Survey) -> Result<()> {
+        let answers = survey.0.iter().filter_map(|visit| visit.answer.as_ref().ok());
+        let mut file = tempfile::tempfile().map_err(no_room)?;
+        let newest = answers.max_by_key(|(_, status)| status.header().map(|header| header.revision()));
+        if let Some((client, _)) = newest
+            && let Ok(written) = copy(client.clone(), &mut file).await
+        {
+            written.map_err(no_room)?;
+            let live = tokio::task::spawn_blocking(|| Census::of(file))
+                .await
+                .map_err(|error| Reason::Internal.failed(error))?;
+            self.changes = live.ok().map(|live| self.snapshot.changes_from(&live));
+        }
+        if self.changes.is_none() {
+            database.progress().note("no member gives its data, so it is not known which keys would be lost");
+        }
+        Ok(())
+    }
+
+    pub fn add_to(&self, mut summary: Summary) -> Summary {
+        let (keys, revision) = (self.snapshot.keys(), self.snapshot.revision);
+        summary.message += &format!(": {keys} keys at revision {revision}");
+        if let Some(time) = self.time {
+            let age = k8s_openapi::jiff::SignedDuration::from_secs(s3::now().duration_since(time).as_secs());
+            summary.message += &format!(", taken {age:#} ago");
+        }
+        if let Some(Changes { lost, changed, brought_back }) = self.changes {
+            summary.message +=
+                &format!("; {lost} keys would be lost, {changed} changed and {brought_back} brought back");
+        }
+        summary
+            .fact("keys", keys)
+            .fact("revision", revision)
+            .fact("snapshotTime", self.time)
+            .fact("changes", self.changes)
+    }
+}
+
+async fn copy(mut client: etcd_client::Client, file: &mut File) -> Answer<std::io::Result<()>> {
+    let mut messages = within(CALL_TIMEOUT, client.snapshot()).await?;
+    while let Some(message) = within(6 * CALL_TIMEOUT, messages.message()).await? {
+        if let Err(error) = file.write_all(message.blob()) {
+            return Ok(Err(error));
+        }
+    }
+    Ok(Ok(()))
+}

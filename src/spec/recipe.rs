@@ -1,0 +1,265 @@
+//! Ramen's Recipes, compiled to the same two orders. A field that we cannot honour is refused.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use itertools::Itertools;
+use serde_json::Value;
+
+use super::fields::{Field, Fields, Problems};
+use super::hooks::{self, Hook, HookAction, Targets, Test};
+use super::protection::{self, CaptureGroup, Entry, ExistingPolicy, Filter, Protection, RecoverStep};
+use super::{parse_duration, selector};
+
+pub const KIND: &str = "Recipe";
+const NOT_HONOURED: &str = "cannot be honoured; remove it, or say the same with labelSelector";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RecipeRef {
+    pub name: String,
+    pub namespace: Option<String>,
+    pub parameters: BTreeMap<String, Vec<String>>,
+}
+
+struct Group {
+    capture: CaptureGroup,
+    recover: RecoverStep,
+    /// Its claims are Ramen's, and it takes no Backup.
+    is_volumes: bool,
+    is_essential: bool,
+}
+
+/// What can stand in a workflow as `hook/op`.
+struct Op {
+    hook: Hook,
+    inverse: Option<String>,
+    is_essential: bool,
+}
+
+struct Recipe {
+    groups: BTreeMap<String, Group>,
+    ops: BTreeMap<String, Op>,
+}
+
+/// Fills in the orders that the Recipe has workflows for.
+pub fn compile(protection: &mut Protection, recipe: &Value, problems: &Problems) {
+    let parameters = protection.recipe.take().map(|reference| reference.parameters).unwrap_or_default();
+    let spec = serde_json::json!({"spec": substitute(&recipe["spec"], &parameters)});
+    let mut spec = Fields::new(&spec, problems).required("spec").fields();
+    spec.accept(&["appType"]);
+    spec.refuse("jobs", "cannot be honoured; run the command in an exec hook");
+
+    let volumes = Some(spec.get("volumes")).filter(Field::is_set);
+    let groups =
+        spec.get("groups").items().into_iter().chain(volumes).map(|field| group(field, protection)).collect_vec();
+    let ramens = groups.iter().filter(|group| group.is_volumes).map(|group| group.capture.filter.selectors.first());
+    protection.ramens_claims.extend(ramens.map(|selector| selector.cloned().unwrap_or_default()));
+    let ops = spec.get("hooks").items().into_iter().flat_map(|field| ops(field, protection)).collect_vec();
+    for name in groups.iter().map(|group| &group.capture.name).chain(ops.iter().map(|op| &op.hook.name)).duplicates() {
+        spec.at.problem(format!("'{name}' is defined twice"));
+    }
+    let recipe = Recipe {
+        groups: groups.into_iter().map(|group| (group.capture.name.clone(), group)).collect(),
+        ops: ops.into_iter().map(|op| (op.hook.name.clone(), op)).collect(),
+    };
+
+    let older = [("captureWorkflow", "backup"), ("recoverWorkflow", "restore")]
+        .map(|(field, name)| (spec.get(field), Some(name)));
+    for (field, name) in spec.get("workflows").items().into_iter().map(|field| (field, None)).chain(older) {
+        let mut workflow = field.fields();
+        let named = workflow.get("name").text();
+        match name.or(named.as_deref()).filter(|_| workflow.at.is_set()) {
+            Some("backup") => protection.capture_order = recipe.order(workflow, |group| group.capture.clone()),
+            Some("restore") => protection.recover_order = recipe.order(workflow, |group| group.recover.clone()),
+            // Ramen runs no other.
+            _ => {}
+        }
+    }
+    protection::check_orders(protection, &spec.at);
+    spec.finish();
+}
+
+/// Unlike Ramen, this leaves a name that is no parameter alone, so that a command's own variables survive.
+fn substitute(value: &Value, parameters: &BTreeMap<String, Vec<String>>) -> Value {
+    static REFERENCE: std::sync::LazyLock<regex::Regex> =
+        std::sync::LazyLock::new(|| regex::Regex::new(r"\$(?:\{(\w+)\}|(\w+))").expect("it is a regular expression"));
+    let values_of = |found: &regex::Captures| parameters.get(found.get(1).or(found.get(2))?.as_str());
+    match value {
+        Value::String(text) => {
+            let replaced =
+                |found: &regex::Captures| values_of(found).map_or(found[0].to_owned(), |values| values.join(","));
+            REFERENCE.replace_all(text, replaced).into()
+        }
+        Value::Array(items) => {
+            let spread = |item: &Value| {
+                let whole = item.as_str().and_then(|text| REFERENCE.captures(text).filter(|found| found[0] == *text));
+                match whole.and_then(|found| values_of(&found)) {
+                    Some(values) => values.iter().map(|value| value.as_str().into()).collect(),
+                    None => vec![substitute(item, parameters)],
+                }
+            };
+            items.iter().flat_map(spread).collect()
+        }
+        Value::Object(fields) => {
+            fields.iter().map(|(key, field)| (key.clone(), substitute(field, parameters))).collect()
+        }
+        other => other.clone(),
+    }
+}
+
+fn essential(fields: &mut Fields) -> bool {
+    let field = fields.get("essential");
+    !field.is_set() || field.flag()
+}
+
+fn group(field: Field, protection: &mut Protection) -> Group {
+    let mut fields = field.fields();
+    let name = protection::entry_name(&mut fields);
+    let is_volumes = fields.get("type").choice(&[("resource", false), ("volume", true)]).unwrap_or(false);
+    for name in ["parent", "nameSelector", "selectResource", "includedNamespacesByLabel", "excludedNamespaces"] {
+        fields.refuse(name, NOT_HONOURED);
+    }
+    protection.namespaces.extend(fields.get("includedNamespaces").items().iter().filter_map(Field::namespace));
+    let filter = Filter {
+        included: protection::type_names(&fields.get("includedResourceTypes")),
+        excluded: protection::type_names(&fields.get("excludedResourceTypes")),
+        selectors: Vec::from_iter(selector::read(fields.get("labelSelector"))),
+        cluster_scoped: fields.get("includeClusterResources").flag(),
+    };
+    let overwrites = fields.get("restoreOverwriteResources");
+    let recover = RecoverStep {
+        group: Some(fields.get("backupRef").text().unwrap_or_else(|| name.clone())),
+        filter: filter.clone(),
+        existing: overwrites
+            .is_set()
+            .then(|| if overwrites.flag() { ExistingPolicy::Update } else { ExistingPolicy::None }),
+        status_of: protection::status_of(&mut fields),
+        ..RecoverStep::default()
+    };
+    let is_essential = essential(&mut fields);
+    fields.finish();
+    Group { capture: CaptureGroup { name, filter, ..CaptureGroup::default() }, recover, is_volumes, is_essential }
+}
+
+/// Seconds, or in the first Recipes a duration.
+fn timeout(fields: &mut Fields) -> Option<Duration> {
+    fields
+        .get("timeout")
+        .parsed(|text| text.parse().map(Duration::from_secs).or_else(|_| parse_duration(text)))
+        .filter(|it| !it.is_zero())
+}
+
+fn ops(field: Field, protection: &mut Protection) -> Vec<Op> {
+    let mut fields = field.fields();
+    let name = protection::entry_name(&mut fields);
+    protection.namespaces.extend(fields.get("namespace").namespace());
+    let kind = fields.required("type").choice(&["exec", "scale", "check"].map(|kind| (kind, kind)));
+    let is_regex = |text: &str| regex::Regex::new(text).is_ok();
+    let resource = fields.get("selectResource").text().unwrap_or_else(|| "pod".into()).to_lowercase();
+    let targets = Targets {
+        resource: match resource.split('/').collect_vec()[..] {
+            [group, _, plural] => format!("{plural}.{group}").trim_end_matches('.').to_owned(),
+            _ => resource,
+        },
+        name: fields.get("nameSelector").checked(is_regex, "a regular expression"),
+        selector: selector::read(fields.get("labelSelector")),
+        either: true,
+    };
+    let on_error = |fields: &mut Fields| fields.get("onError").choice(&[("fail", false), ("continue", true)]);
+    let (limit, continues, is_essential) = (timeout(&mut fields), on_error(&mut fields), essential(&mut fields));
+    let (single_pod, allow_empty) = (fields.get("singlePodOnly").flag(), fields.get("skipHookIfNotPresent").flag());
+    let op = |op: &str, action, own: Option<&mut Fields>, inverse: Option<String>| {
+        let (own_limit, own_continues) = own.map_or((None, None), |own| (timeout(own), on_error(own)));
+        let (timeout, continues_on_error) = (own_limit.or(limit), own_continues.or(continues).unwrap_or(false));
+        let hook = Hook {
+            name: format!("{name}/{op}"),
+            targets: targets.clone(),
+            action,
+            undo: None,
+            timeout,
+            continues_on_error,
+            allow_empty,
+        };
+        let inverse = inverse.map(|inverse| if inverse.contains('/') { inverse } else { format!("{name}/{inverse}") });
+        Op { hook, inverse, is_essential }
+    };
+
+    let mut ops = Vec::new();
+    if kind == Some("scale") {
+        ops.push(op("down", HookAction::ScaleDown, None, Some("up".into())));
+        ops.extend([op("up", HookAction::ScaleUp, None, None), op("sync", HookAction::Check(Test::Usual), None, None)]);
+    }
+    for mut exec in fields.get("ops").items().into_iter().map(Field::fields) {
+        let (name, inverse) = (protection::entry_name(&mut exec), exec.get("inverseOp").text());
+        let command = hooks::command(&exec.required("command")).unwrap_or_default();
+        let action = HookAction::Exec { container: exec.get("container").name(), command, single_pod };
+        ops.push(op(&name, action, Some(&mut exec), inverse));
+        exec.finish();
+    }
+    for mut check in fields.get("chks").items().into_iter().map(Field::fields) {
+        let (name, test) = (protection::entry_name(&mut check), check.required("condition").parsed(hooks::parse_test));
+        ops.push(op(&name, HookAction::Check(test.unwrap_or(Test::Usual)), Some(&mut check), None));
+        check.finish();
+    }
+    fields.refuse("jobs", "cannot be honoured; run the command in an exec hook");
+    fields.finish();
+    ops
+}
+
+impl Recipe {
+    fn order<T>(&self, mut workflow: Fields, work: impl Fn(&Group) -> T) -> Vec<Entry<T>> {
+        let fail_on = [("any-error", false), ("essential-error", true)];
+        let only_essential = workflow.get("failOn").choice(&fail_on).unwrap_or(false);
+        // The hooks that are in force, each with the op that takes it back.
+        let (mut order, mut open): (Vec<Entry<T>>, Vec<(String, &String)>) = Default::default();
+        for (index, mut item) in protection::order(&workflow.required("sequence")).map(Field::fields).enumerate() {
+            match (item.get("group").text(), item.get("hook").text()) {
+                (Some(name), None) => match self.groups.get(&name) {
+                    None => item.at.problem(format!("there is no group '{name}'")),
+                    Some(group) if group.is_volumes => {}
+                    Some(group) if only_essential && !group.is_essential => {
+                        item.at.problem(format!("the group '{name}' is not essential, but a set is whole or is none"));
+                    }
+                    Some(group) => order.push(Entry::Work(work(group))),
+                },
+                (None, Some(name)) => {
+                    match (open.iter().rposition(|(_, inverse)| **inverse == name), self.op(&name, &item.at)) {
+                        (Some(at), _) => order.push(Entry::Undo(open.remove(at).0)),
+                        (None, Some(op)) => {
+                            let mut hook = op.hook.clone();
+                            hook.undo = op
+                                .inverse
+                                .as_ref()
+                                .and_then(|inverse| self.op(inverse, &item.at))
+                                .map(|it| it.hook.clone().into());
+                            hook.continues_on_error |= only_essential && !op.is_essential;
+                            if order
+                                .iter()
+                                .any(|entry| matches!(entry, Entry::Hook(earlier) if earlier.name == hook.name))
+                            {
+                                hook.name = format!("{}-{}", hook.name, index + 1);
+                            }
+                            open.extend(op.inverse.as_ref().map(|inverse| (hook.name.clone(), inverse)));
+                            order.push(Entry::Hook(hook.into()));
+                        }
+                        (None, None) => {}
+                    }
+                }
+                _ => item.at.problem("must have either group or hook"),
+            }
+            item.finish();
+        }
+        workflow.finish();
+        order
+    }
+
+    /// A hook's name alone will do if it has one op.
+    fn op(&self, name: &str, at: &Field) -> Option<&Op> {
+        let of_hook = self.ops.iter().filter(|(op, _)| op.rsplit_once('/').is_some_and(|(hook, _)| hook == name));
+        let found = self.ops.get(name).or_else(|| of_hook.exactly_one().ok().map(|(_, op)| op));
+        found.or_else(|| {
+            at.problem(format!("there is no hook '{name}'; there are {}", self.ops.keys().join(", ")));
+            None
+        })
+    }
+}

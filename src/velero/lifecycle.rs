@@ -1,0 +1,93 @@
+//! Making a stored Backup known to Velero, and having Velero delete one.
+
+use kube::ResourceExt;
+use kube::api::{DynamicObject, ObjectMeta};
+use serde_json::json;
+
+use super::api::BACKUP;
+use super::location::Location;
+use super::{Velero, stored};
+use crate::engine::Request;
+use crate::failure::{Result, some_of};
+use crate::k8s::{self, Kind, Seen};
+
+const DELETION: Kind = Kind::new("velero.io", "v1", "DeleteBackupRequest", "deletebackuprequests");
+const POD_VOLUME: Kind = Kind::new("velero.io", "v1", "PodVolumeBackup", "podvolumebackups");
+
+/// What creates a stored object anew, with its status: Velero's types have no subresource for that.
+fn anew(kind: &Kind, stored: DynamicObject) -> DynamicObject {
+    let ObjectMeta { name, labels, annotations, .. } = stored.metadata;
+    kind.object(ObjectMeta { name, labels, annotations, ..ObjectMeta::default() }, stored.data)
+}
+
+impl Velero {
+    /// Does what Velero's sync would do within a minute or two. `None` if the Backup is not in the bucket.
+    pub(super) async fn import(&self, location: &Location, name: &str) -> Result<Option<DynamicObject>> {
+        let Some(stored) = stored::metadata(&location.bucket, name).await? else { return Ok(None) };
+        let mut backup = anew(&BACKUP, stored);
+        backup.metadata.name = Some(name.to_owned());
+        backup.labels_mut().insert("velero.io/storage-location".into(), location.name.clone());
+        backup.data["spec"]["storageLocation"] = json!(location.name);
+        // Velero deletes an expired Backup from the bucket the moment that it sees one.
+        backup.data["status"]["expiration"].take();
+        k8s::create_own(&self.api(&BACKUP), &backup).await.map(Some)
+    }
+
+    /// Without these, a Restore brings pods back with empty volumes.
+    pub(super) async fn import_pod_volumes(&self, backup: &DynamicObject, stored: &[DynamicObject]) -> Result<()> {
+        for stored in stored {
+            let mut volume = anew(&POD_VOLUME, stored.clone());
+            volume.labels_mut().insert("velero.io/backup-uid".into(), k8s::uid_of(backup));
+            volume.owner_references_mut().extend(kube::Resource::controller_owner_ref(backup, &BACKUP.resource()));
+            volume.data["spec"]["backupStorageLocation"] = backup.data["spec"]["storageLocation"].clone();
+            k8s::create_or_get(&self.api(&POD_VOLUME), &volume).await?;
+        }
+        Ok(())
+    }
+
+    /// Deletes a Backup with its files. Velero goes by name, so it is asked only if both are `owner`'s.
+    ///
+    /// One that cannot be deleted is left with a note: that is no reason to fail a capture.
+    pub(super) async fn delete_backup(&self, location: &Location, name: &str, owner: &Request) -> Result<()> {
+        let mark = k8s::request_mark(owner);
+        let is_owners = |backup: &DynamicObject| k8s::mark_on(backup) == Some(&mark);
+        let (stored, live) = (stored::metadata(&location.bucket, name).await, self.api(&BACKUP).get_opt(name).await?);
+        let refusal = match (stored, live) {
+            (Ok(None), None) => None,
+            (Ok(stored), live) if stored.iter().chain(&live).all(is_owners) => {
+                let backup = if live.is_some() { live } else { self.import(location, name).await? };
+                self.await_end(&BACKUP, name).await?;
+                self.ask_to_delete(name, &backup.as_ref().map(k8s::uid_of).unwrap_or_default(), owner).await?
+            }
+            _ => Some("its files cannot be shown to be ours".into()),
+        };
+        if let Some(why) = refusal {
+            self.cluster.progress.note(format_args!("the Backup {name} is not deleted: {why}"));
+        }
+        Ok(())
+    }
+
+    /// Gives Velero's reasons if it will not.
+    async fn ask_to_delete(&self, name: &str, uid: &str, owner: &Request) -> Result<Option<String>> {
+        let (progress, deletions, backups) = (&self.cluster.progress, self.api(&DELETION), self.api(&BACKUP));
+        k8s::create_own(
+            &deletions,
+            &DELETION.object(k8s::own_metadata(name, owner), json!({"spec": {"backupName": name}})),
+        )
+        .await?;
+        let refused = k8s::until(progress, &deletions, name, |deletion| {
+            let errors = deletion.and_then(|deletion| deletion.data["status"]["errors"].as_array());
+            Ok(match errors.filter(|errors| !errors.is_empty()) {
+                Some(errors) => Seen::Ready(some_of(errors)),
+                None => Seen::Waiting(format!("Velero to delete the Backup {name}")),
+            })
+        });
+        tokio::select! {
+            gone = k8s::gone(progress, &backups, "the Backup", name, uid) => gone.map(|()| None),
+            errors = refused => {
+                k8s::delete_own(&deletions, name, owner).await?;
+                errors.map(Some)
+            }
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! One Velero Restore, and a look at what it really did.
+//!
+//! A step's Restores are counted in the record and named by that count, so a run after a crash finds the last one.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use itertools::Itertools;
+use serde_json::{Value, json};
+
+use super::compare::State;
+use super::plan::{CheckedSet, PlannedStep};
+use super::restore::Shortfall;
+use super::{Choices, Recover};
+use crate::engine::Journal;
+use crate::failure::{Class, Reason, Result, some_of};
+use crate::k8s;
+use crate::spec::Filter;
+use crate::velero::api::{End, RESTORE, admit_snapshots, apply_filter};
+use crate::velero::archive::ObjectId;
+use crate::velero::catalog::{CLAIMS, NAMESPACES};
+use crate::velero::item::{Item, Nature};
+use crate::velero::stored;
+
+/// Velero does not list a Namespace, nor a volume that it leaves to be provisioned.
+const UNLISTED: [&str; 2] = [NAMESPACES, "persistentvolumes"];
+/// What the API server says of something that is plainly not ready yet.
+const NOT_READY_YET: [&str; 4] = [
+    "failed calling webhook",
+    "could not find the requested resource",
+    "conversion webhook",
+    "error looking up service account",
+];
+
+type Work = (Rc<Item>, State);
+
+impl Recover {
+    pub(super) fn restore_name(&self, choices: &Choices, index: usize, step: &PlannedStep) -> String {
+        self.destination.attempt_name(
+            &step.group.name,
+            &choices.nonce,
+            index,
+            choices.restores.get(&index).copied().unwrap_or(0),
+        )
+    }
+
+    /// Nothing else is written while a Restore of a killed run is still at work.
+    pub(super) async fn await_earlier_restore(
+        &self,
+        journal: &Journal<Choices>,
+        index: usize,
+        step: &PlannedStep,
+    ) -> Result<()> {
+        let name = self.restore_name(&journal.choices(), index, step);
+        if let Some(restore) = self.velero.api(&RESTORE).get_opt(&name).await? {
+            let has_pods = restore.data["spec"]["includedResources"]
+                .as_array()
+                .is_some_and(|types| types.contains(&"pods".into()));
+            self.see_out(journal, index, &name, has_pods).await?;
+        }
+        Ok(())
+    }
+
+    async fn see_out(&self, journal: &Journal<Choices>, index: usize, name: &str, fills_volumes: bool) -> Result<End> {
+        let end = self.velero.await_end(&RESTORE, name).await?;
+        self.drop_volume_names_rule(&journal.choices().volumes, name).await?;
+        let count = |choices: &mut Choices| {
+            *choices.restores.entry(index).or_default() += 1;
+            if fills_volumes && end == End::Completed {
+                choices.unfilled.clear();
+            }
+        };
+        journal.choose(count).await.map(|()| end)
+    }
+
+    pub(super) async fn restore_by_velero(
+        &self,
+        journal: &Journal<Choices>,
+        index: usize,
+        step: &PlannedStep,
+        work: &[Work],
+        shortfall: &mut Shortfall,
+    ) -> Result<()> {
+        let choices = journal.choices();
+        let (set, name) = (self.checked(&choices).await?, self.restore_name(&choices, index, step));
+        let mut spec = self.restore_spec(step, work)?;
+        if work.iter().any(|(item, _)| item.id.type_name == CLAIMS) {
+            self.prepare_claims(&choices.volumes, &name, &mut spec).await?;
+        }
+        let carriers = work.iter().filter(|(item, state)| step.group.carries_data(item) && *state != State::Different);
+        let carriers = carriers.map(|(item, _)| item.id.own_name().to_owned()).collect_vec();
+        if !carriers.is_empty() {
+            journal.choose(|choices| choices.unfilled.extend(carriers.clone())).await?;
+        }
+        self.velero.require_available(&set.location.name).await?;
+        k8s::create_own(
+            &self.velero.api(&RESTORE),
+            &RESTORE.object(k8s::own_metadata(&name, &self.request), json!({"spec": spec})),
+        )
+        .await?;
+        let end = self.see_out(journal, index, &name, !carriers.is_empty()).await?;
+
+        let unwritten = self.account_for(set, step, &name, work, shortfall).await?;
+        let (how, class) = match end {
+            End::Completed if unwritten.is_empty() => return Ok(()),
+            End::Completed => (format!("Completed, but has not written {}", some_of(unwritten)), Class::Failed),
+            End::Lost(how) => (how, Class::Temporary),
+            End::Failed(how) => (how, Class::Failed),
+            End::PartiallyFailed => {
+                let errors = stored::restore_results(&set.location.bucket, &name).await?.errors;
+                let may_pass = errors.lines().next().is_some()
+                    && errors.lines().all(|line| NOT_READY_YET.iter().any(|sign| line.contains(sign)));
+                (
+                    format!("PartiallyFailed: {}", some_of(errors.lines())),
+                    if may_pass { Class::Temporary } else { Class::Failed },
+                )
+            }
+        };
+        let failure = Reason::RestoreFailed.failed(format!("the Restore {name} is {how}")).class(class);
+        shortfall.causes.push(failure.hint(format!("See `velero -n {} restore logs {name}`.", self.velero.namespace)));
+        Ok(())
+    }
+
+    /// Gives the objects that the Restore should have written, and has not.
+    async fn account_for<'a>(
+        &self,
+        set: &CheckedSet,
+        step: &PlannedStep,
+        name: &str,
+        work: &'a [Work],
+        shortfall: &mut Shortfall,
+    ) -> Result<Vec<&'a ObjectId>> {
+        let list = stored::restore_list(&set.location.bucket, name).await?.unwrap_or_default();
+        let actions: HashMap<ObjectId, &str> = list.objects(&set.types).collect();
+        let errors = stored::restore_results(&set.location.bucket, name).await?.errors;
+        let (mut unwritten, mut different) = (Vec::new(), Vec::new());
+        for (item, state) in work.iter().filter(|(item, _)| !UNLISTED.contains(&item.id.type_name.as_str())) {
+            let id = ObjectId::new(
+                &item.id.type_name,
+                item.id.namespace().map(|_| self.destination.namespace.as_str()),
+                item.id.own_name(),
+            );
+            // Without an error that names it, `failed` means that the object exists and is not as Velero would have it.
+            let is_rejected = || errors.lines().any(|line| line.contains(&format!("/{}:", id.name)));
+            let was_to_update = step.has_to_write(State::Different) && item.nature != Nature::Volatile;
+            match (actions.get(&id).copied(), state) {
+                (Some("created"), State::Unknown) => shortfall.unseen.created += 1,
+                (Some("updated"), State::Unknown) => shortfall.unseen.updated += 1,
+                (Some("skipped"), State::Unknown) => shortfall.unseen.same += 1,
+                (Some("created" | "updated" | "skipped"), _) => {}
+                (Some(_), State::Unknown) if !is_rejected() && item.nature == Nature::Volatile => {
+                    shortfall.unseen.same += 1
+                }
+                (Some(_), State::Unknown) if !is_rejected() => different.push(&item.id),
+                (Some(_), State::Missing) if !is_rejected() && !was_to_update => {}
+                _ => {
+                    unwritten.push(&item.id);
+                    shortfall.unwritten.push(*state);
+                }
+            }
+        }
+        shortfall.unseen.different += different.len();
+        if !different.is_empty() {
+            self.velero.cluster.progress.note(format_args!(
+                "we may not read these, which Velero found different and has left: {}",
+                some_of(different)
+            ));
+        }
+        Ok(unwritten)
+    }
+
+    fn restore_spec(&self, step: &PlannedStep, work: &[Work]) -> Result<Value> {
+        let types = work.iter().map(|(item, _)| &item.id.type_name).dedup().collect_vec();
+        let mut spec = json!({"backupName": step.group.backup, "includedNamespaces": [self.source.namespace], "includedResources": types});
+        apply_filter(&mut spec, &narrowed(step, work)?);
+        if let Some(policy) = step.existing {
+            spec["existingResourcePolicy"] = json!(policy);
+        }
+        if !step.status_of.is_empty() {
+            spec["restoreStatus"] = json!({"includedResources": step.status_of});
+        }
+        if self.is_drill() {
+            spec["namespaceMapping"] = json!({&self.source.namespace: self.destination.namespace});
+        }
+        if work.iter().any(|(item, _)| step.group.has_snapshot_of(item)) {
+            admit_snapshots(&mut spec);
+            let snapshots = step
+                .group
+                .items
+                .iter()
+                .map(|item| &item.id.type_name)
+                .dedup()
+                .filter(|name| name.starts_with("volumesnapshot") || name.starts_with("datauploads"));
+            spec["includedResources"]
+                .as_array_mut()
+                .into_iter()
+                .for_each(|types| types.extend(snapshots.clone().map(|name| json!(name))));
+        }
+        Ok(spec)
+    }
+}
+
+/// The step's filter, with selectors that take all of `work` and nothing that is off limits.
+fn narrowed(step: &PlannedStep, work: &[Work]) -> Result<Filter> {
+    let off_limits = step.off_limits(&work[0].0.id.type_name).map(|item| &item.labels).unique().collect_vec();
+    if off_limits.is_empty() {
+        return Ok(step.filter.clone());
+    }
+    let mut selectors = Vec::new();
+    for (item, _) in work {
+        if selectors.iter().any(|selector| item.labels.matches(selector)) {
+            continue;
+        }
+        selectors.push(item.labels.narrowed(&step.filter.selectors, &off_limits).ok_or_else(|| {
+            let twin = Reason::RestoreFailed.failed(format!(
+                "{} has the same labels as one that must not run again, and Velero selects only by labels",
+                item.id
+            ));
+            twin.hint(format!(
+                "Leave {} out of the step with excludedResources, under a new request id.",
+                item.id.type_name
+            ))
+        })?);
+    }
+    Ok(Filter { selectors, ..step.filter.clone() })
+}
