@@ -276,6 +276,7 @@ pub(super) fn entry_name(fields: &mut Fields) -> String {
 }
 
 fn group(fields: &mut Fields) -> CaptureGroup {
+    fields.at.describe(&["requiresOneOf"], serde_json::json!({"name": true, "undo": true}));
     CaptureGroup {
         name: entry_name(fields),
         filter: filter(fields),

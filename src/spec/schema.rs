@@ -48,9 +48,11 @@ fn loosen(schema: &mut Value, place: &str) {
         loosen(&mut schema["properties"][&name], &place);
         schema["patternProperties"][any_case(&name)] = json!({"$ref": place});
     }
-    if let Some(Value::Object(required)) = schema.as_object_mut().and_then(|keywords| keywords.remove("required")) {
-        let either = |name: &String| json!({"anyOf": [{"required": [name]}, {"required": [name[..1].to_uppercase() + &name[1..]]}]});
-        schema["allOf"] = required.keys().map(either).collect();
+    for (ours, keyword) in [("required", "allOf"), ("requiresOneOf", "anyOf")] {
+        if let Some(Value::Object(names)) = schema.as_object_mut().and_then(|keywords| keywords.remove(ours)) {
+            let either = |name: &String| json!({"anyOf": [{"required": [name]}, {"required": [name[..1].to_uppercase() + &name[1..]]}]});
+            schema[keyword] = names.keys().map(either).collect();
+        }
     }
 }
 

@@ -14,7 +14,7 @@ mod restore;
 mod volumes;
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use futures::future::try_join_all;
 use itertools::Itertools;
@@ -76,8 +76,6 @@ pub struct Choices {
     restores: BTreeMap<usize, u32>,
     division: Division,
     volumes: VolumePlan,
-    /// Pods whose volumes Velero has been asked to fill, and has not been seen to.
-    unfilled: BTreeSet<String>,
     books: Books,
     hooks: HookState,
 }
@@ -226,7 +224,6 @@ impl Operation for Recover {
             restores: BTreeMap::new(),
             division: Division::default(),
             volumes,
-            unfilled: BTreeSet::new(),
             books: self.preview(&set, namespace_uid.is_some()).await?,
             hooks: HookState::default(),
         };

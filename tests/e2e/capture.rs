@@ -21,7 +21,7 @@ async fn r17_killed_in_every_step_latest_is_always_whole_and_no_backup_is_repeat
         report.steps(),
         ["Backup--config", "Backup--secrets", "Backup--rest", "BackupFoundation", "Commit", "Prune"]
     );
-    assert_eq!(latest.pop().unwrap(), "second", "the last kill comes after the manifest is written");
+    assert_eq!(latest.split_off(latest.len() - 2), ["second"; 2], "the last kills come after the manifest is written");
     assert!(latest.iter().all(|set| set == "first"), "{latest:?}");
     assert_eq!(lab.groups_in("backups").await, ["config", "secrets", "rest", "foundation"].repeat(2));
     capture.to("verify").job().await.succeeded();
@@ -67,7 +67,7 @@ async fn r6_a_job_in_the_protected_namespace_is_not_in_its_own_backup() {
 
     assert_eq!(report.json["requestId"], job.uid);
     let mirrored = &lab.get("jobs", &job.name).await["metadata"]["annotations"];
-    assert_eq!((text(&mirrored["stepback.dev/phase"]), text(&mirrored["stepback.dev/progress"])), ("Succeeded", "3/3"));
+    assert_eq!((text(&mirrored["stepback.dev/phase"]), text(&mirrored["stepback.dev/progress"])), ("Succeeded", "4/4"));
     let manifest: serde_json::Value =
         serde_json::from_slice(&lab.download("velero", &lab.manifests().await[0]).await).unwrap();
     let held = manifest["groups"][0]["objects"].as_object().unwrap();

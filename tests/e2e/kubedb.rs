@@ -77,7 +77,7 @@ async fn the_whole_procedure_from_kubestash_killed_in_every_step() {
     let conditions = "Running EtcdRestoreVolumesParked EtcdRestorePetSetDeleted EtcdRestoreMembersStopped \
         EtcdRestoreMembersDiscarded--etcd-1 EtcdRestoreMembersDiscarded EtcdRestoreSeedPVCWiped EtcdRestoreSessionCreated \
         EtcdRestoreSnapshotApplied EtcdRestoreClusterStateSeeded EtcdRestorePetSetRestored EtcdRestoreSingleMemberHealthy \
-        EtcdRestoreVolumesReclaimed RestoreEtcdSnapshot Successful";
+        EtcdRestoreWorkloadSettled EtcdRestoreVolumesReclaimed RestoreEtcdSnapshot Successful";
     assert_eq!(report.steps().join(" "), conditions);
     let [session] = &proxy.landed("POST", "/restoresessions")[..] else { panic!("not one RestoreSession") };
     assert_eq!(session.body["metadata"]["name"], "back-snapshot-restorer");

@@ -47,7 +47,7 @@ async fn a_run_is_seen_in_events_its_last_message_and_debians_pushgateway() {
         itertools::sorted(ours.map(|event| format!("{} {}", text(&event["type"]), text(&event["reason"]))))
             .collect::<Vec<_>>()
     };
-    assert_eq!(events().await, [["Normal StepStarted"; 5].as_slice(), &["Normal Succeeded"]].concat());
+    assert_eq!(events().await, [["Normal StepStarted"; 6].as_slice(), &["Normal Succeeded"]].concat());
 
     let target = format!(r#"target_namespace="{}""#, lab.namespace);
     let last_success = gauge("last_success_timestamp_seconds", &target).await;

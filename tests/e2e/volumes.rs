@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::lab::proxy::{Fault, Proxy};
 use crate::lab::shop::vrg;
 use crate::lab::{Lab, eventually, name, text};
 
@@ -67,6 +68,11 @@ async fn files_are_copied_once_come_back_and_never_overwrite_a_live_claim() {
     lab.create_namespace().await;
     let too_soon = vrg("recoverOrder: [{backupName: all, excludedResources: [pods]}, {backupName: all}]");
     lab.run("recover", &too_soon).cli().await.refused("VolumeDataMissing").says("claims data");
+    // One recovery gets as far as the empty claim, which the next must not take for live data.
+    let proxy = Proxy::to_api().await;
+    proxy.once(Fault::Reject(403), |call| call.is("POST", "/restores") && call.body.to_string().contains(r#""pods""#));
+    recover.clone().through(&proxy).cli().await.failed("ApiRejected");
+    assert_eq!(lab.names("persistentvolumeclaims").await, ["data"]);
     recover.job().await.succeeded();
     assert_eq!(starts(&lab).await, 2);
 

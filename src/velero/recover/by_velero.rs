@@ -6,6 +6,8 @@ use std::collections::HashMap;
 use std::rc::Rc;
 
 use itertools::Itertools;
+use kube::ResourceExt;
+use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
 use super::compare::State;
@@ -18,7 +20,7 @@ use crate::k8s;
 use crate::spec::Filter;
 use crate::velero::api::{End, RESTORE, admit_snapshots, apply_filter};
 use crate::velero::archive::ObjectId;
-use crate::velero::catalog::{CLAIMS, NAMESPACES};
+use crate::velero::catalog::{CLAIMS, NAMESPACES, PODS};
 use crate::velero::item::{Item, Nature};
 use crate::velero::stored;
 
@@ -53,21 +55,25 @@ impl Recover {
     ) -> Result<()> {
         let name = self.restore_name(&journal.choices(), index, step);
         if let Some(restore) = self.velero.api(&RESTORE).get_opt(&name).await? {
-            let has_pods = restore.data["spec"]["includedResources"]
-                .as_array()
-                .is_some_and(|types| types.contains(&"pods".into()));
-            self.see_out(journal, index, &name, has_pods).await?;
+            self.see_out(journal, index, step, &restore).await?;
         }
         Ok(())
     }
 
-    async fn see_out(&self, journal: &Journal<Choices>, index: usize, name: &str, fills_volumes: bool) -> Result<End> {
-        let end = self.velero.await_end(&RESTORE, name).await?;
-        self.drop_volume_names_rule(&journal.choices().volumes, name).await?;
+    async fn see_out(
+        &self,
+        journal: &Journal<Choices>,
+        index: usize,
+        step: &PlannedStep,
+        restore: &DynamicObject,
+    ) -> Result<End> {
+        let (name, types) = (restore.name_any(), &restore.data["spec"]["includedResources"]);
+        let end = self.velero.await_end(&RESTORE, &name).await?;
+        self.drop_volume_names_rule(&journal.choices().volumes, &name).await?;
         let count = |choices: &mut Choices| {
             *choices.restores.entry(index).or_default() += 1;
-            if fills_volumes && end == End::Completed {
-                choices.unfilled.clear();
+            if end == End::Completed && types.as_array().is_some_and(|types| types.contains(&PODS.into())) {
+                choices.volumes.count_as_filled(step);
             }
         };
         journal.choose(count).await.map(|()| end)
@@ -87,18 +93,10 @@ impl Recover {
         if work.iter().any(|(item, _)| item.id.type_name == CLAIMS) {
             self.prepare_claims(&choices.volumes, &name, &mut spec).await?;
         }
-        let carriers = work.iter().filter(|(item, state)| step.group.carries_data(item) && *state != State::Different);
-        let carriers = carriers.map(|(item, _)| item.id.own_name().to_owned()).collect_vec();
-        if !carriers.is_empty() {
-            journal.choose(|choices| choices.unfilled.extend(carriers.clone())).await?;
-        }
         self.velero.require_available(&set.location.name).await?;
-        k8s::create_own(
-            &self.velero.api(&RESTORE),
-            &RESTORE.object(k8s::own_metadata(&name, &self.request), json!({"spec": spec})),
-        )
-        .await?;
-        let end = self.see_out(journal, index, &name, !carriers.is_empty()).await?;
+        let restore = RESTORE.object(k8s::own_metadata(&name, &self.request), json!({"spec": spec}));
+        let end =
+            self.see_out(journal, index, step, &k8s::create_own(&self.velero.api(&RESTORE), &restore).await?).await?;
 
         let unwritten = self.account_for(set, step, &name, work, shortfall).await?;
         let (how, class) = match end {

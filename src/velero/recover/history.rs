@@ -1,5 +1,7 @@
 //! What the records of an application's recoveries mean for other requests.
 
+use std::collections::BTreeSet;
+
 use super::{Choices, OPERATION};
 use crate::engine::{Phase, Record, Request};
 use crate::failure::Result;
@@ -31,6 +33,16 @@ pub async fn holders(velero: &Velero, target: &str) -> Result<Vec<Request>> {
         .filter(|record| record.holds_target)
         .map(|record| record.request)
         .collect())
+}
+
+/// The claims that those have yet to fill, in the Namespace with this UID.
+pub(super) async fn unfilled(velero: &Velero, target: &str, namespace_uid: Option<String>) -> Result<BTreeSet<String>> {
+    let mut claims = BTreeSet::new();
+    for record in records(velero, target).await?.iter().filter(|record| record.holds_target) {
+        let choices: Choices = k8s::from_json("a recovery's record", &record.choices)?;
+        claims.extend(choices.volumes.unfilled.into_iter().filter(|_| choices.namespace_uid == namespace_uid));
+    }
+    Ok(claims)
 }
 
 pub async fn release(velero: &Velero, holders: &[Request]) -> Result<()> {

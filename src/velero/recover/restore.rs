@@ -60,7 +60,7 @@ impl Recover {
             Some(states) => states,
             None => self.compare(set, &step.objects).await?,
         };
-        self.check_unfilled(&journal.choices(), step, &states)?;
+        self.check_unfilled(&journal.choices().volumes, step, &states)?;
         if !journal.choices().books.begun.contains_key(&index) {
             journal.choose(|choices| _ = choices.books.begun.insert(index, step.tally(&states))).await?;
         }

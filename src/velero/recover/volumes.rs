@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::compare::State;
 use super::plan::{CheckedSet, Group, PlannedStep};
-use super::{Choices, Recover, left};
+use super::{Recover, history, left};
 use crate::failure::{Reason, Result, some_of};
 use crate::k8s::{self, Seen};
 use crate::velero::catalog::{CLAIMS, PODS};
@@ -31,6 +31,17 @@ pub struct VolumePlan {
     afresh: BTreeSet<String>,
     /// From claims to their volumes, which still exist.
     rebound: BTreeMap<String, String>,
+    /// Those that are to get the set's files, until Velero has been seen to put them there.
+    pub unfilled: BTreeSet<String>,
+}
+
+impl VolumePlan {
+    pub fn count_as_filled(&mut self, step: &PlannedStep) {
+        step.objects
+            .iter()
+            .flat_map(|pod| step.group.claims_filled_by(pod))
+            .for_each(|claim| _ = self.unfilled.remove(claim));
+    }
 }
 
 impl Group {
@@ -44,6 +55,12 @@ impl Group {
                 copy.annotations().get("velero.io/pvc-name"),
             )
         })
+    }
+
+    fn claims_filled_by(&self, item: &Item) -> impl Iterator<Item = &String> {
+        self.copies()
+            .filter(|(pod, _)| item.id.type_name == PODS && *pod == item.id.own_name())
+            .filter_map(|(_, claim)| claim)
     }
 
     pub fn carries_data(&self, item: &Item) -> bool {
@@ -100,6 +117,8 @@ impl Recover {
             live.extend(
                 claims.iter().filter(|claim| claim.metadata.deletion_timestamp.is_none()).map(ResourceExt::name_any),
             );
+            // What an unfinished recovery has created and not filled is no data to be spared.
+            live = &live - &history::unfilled(&self.velero, &self.request.target, self.namespace_uid().await?).await?;
         }
         let over_live = set
             .groups
@@ -123,6 +142,7 @@ impl Recover {
                     continue;
                 }
                 let is_filled = set.fills(item, index);
+                plan.unfilled.extend(is_filled.then(|| name.to_owned()));
                 // With its pod, Velero would write the set's files over the newer ones on the volume.
                 if let Some(volume) = self.surviving_volume(name, claim).await?.filter(|_| !is_filled) {
                     plan.rebound.insert(name.to_owned(), volume);
@@ -215,17 +235,16 @@ impl Recover {
     }
 
     /// Velero fills the volumes only of a pod that it creates, so another try would leave them as they are.
-    pub(super) fn check_unfilled(&self, choices: &Choices, step: &PlannedStep, states: &[State]) -> Result<()> {
-        let there = step
-            .objects
-            .iter()
-            .zip(states)
-            .filter(|(item, state)| item.id.type_name == PODS && **state != State::Missing);
-        match some_of(there.map(|(item, _)| item.id.own_name()).filter(|pod| choices.unfilled.contains(*pod))) {
-            pods if pods.is_empty() => Ok(()),
-            pods => Err(Reason::VolumeDataMissing
-                .failed(format!("Velero has not been seen to fill the volumes of the pods {pods}"))
-                .hint("See to its node agent, then delete those pods, and first whatever would make them again.")),
+    pub(super) fn check_unfilled(&self, plan: &VolumePlan, step: &PlannedStep, states: &[State]) -> Result<()> {
+        let is_to_fill = |pod: &Item| step.group.claims_filled_by(pod).any(|claim| plan.unfilled.contains(claim));
+        match step.objects.iter().zip(states).find(|(pod, state)| **state != State::Missing && is_to_fill(pod)) {
+            None => Ok(()),
+            Some((pod, State::Unknown)) => Err(Reason::Forbidden
+                .failed(format!("we may not look at {}, whose volumes are to be filled", pod.id))
+                .hint(format!("Bind the role stepback-recover-target in {}.", self.destination.namespace))),
+            Some((pod, _)) => Err(Reason::VolumeDataMissing
+                .failed(format!("{} exists, and Velero has not been seen to fill its volumes", pod.id))
+                .hint("See to Velero's node agent. Then delete that pod, and first whatever would make it again.")),
         }
     }
 
