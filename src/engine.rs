@@ -47,7 +47,7 @@ pub trait Operation {
     fn summary(&self, choices: &Self::Choices) -> Summary;
 
     /// Whether what the recorded steps did has gone with its target, so that the request starts afresh.
-    async fn is_void(&self, _choices: &Self::Choices) -> Result<bool> {
+    async fn is_void(&self, _choices: &Self::Choices, _phase: Phase) -> Result<bool> {
         Ok(false)
     }
 
@@ -100,6 +100,9 @@ pub trait Store {
 pub trait Lock {
     /// Waits for as long as another run has it.
     async fn acquire(&self) -> Result<()>;
+
+    /// Whether a run of this very request has it, or had it when it was killed.
+    async fn is_left_over(&self) -> Result<bool>;
 
     /// Renews the lock, and ends only when it is lost.
     async fn keep(&self) -> Failure;

@@ -7,6 +7,7 @@
 mod access;
 pub mod datadir;
 pub mod helper;
+mod history;
 mod kubedb;
 mod kubestash;
 mod layout;

@@ -179,6 +179,7 @@ mod tests {
     fn the_docs_have_exactly_these_reasons() {
         let rows = include_str!("../docs/failure-modes.md")
             .lines()
+            .skip_while(|line| *line != "## Reasons")
             .filter_map(|line| line.strip_prefix("| `")?.split_once('`'));
         assert_eq!(
             rows.map(|(reason, _)| reason).collect_vec(),

@@ -1,12 +1,14 @@
 //! The Kubernetes API: the client, waits, careful writes, and where the engine keeps its lock and records.
 
 mod client;
+mod clock;
 mod discovery;
 mod lease;
 mod objects;
 mod own_pod;
 mod records;
 mod rights;
+mod status;
 mod wait;
 
 pub use self::client::{connect, is_status};
@@ -16,7 +18,8 @@ pub use self::objects::*;
 pub use self::own_pod::OwnPod;
 pub use self::records::{RecordStore, prune_records, records_by, records_of};
 pub use self::rights::{Right, rights_of};
-pub use self::wait::{Seen, gone, pod_state, until, until_all};
+pub use self::status::*;
+pub use self::wait::{Seen, gone, until, until_all};
 use crate::engine::Progress;
 
 /// What every operation is given to work with.

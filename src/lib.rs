@@ -7,7 +7,7 @@
 //! velero, etcd                           the operations, each a list of steps
 //! k8s, s3                                clients, waits, the Lease, the record's ConfigMap
 //! engine, spec                           runs steps and records them; reads documents
-//! failure, retry, yaml, names, lineage
+//! failure, retry, yaml, names, lineage, unpacking
 //! ```
 //!
 //! The library exists for the binary and its tests. It is not a stable interface.
@@ -27,5 +27,6 @@ pub mod names;
 pub mod retry;
 pub mod s3;
 pub mod spec;
+pub mod unpacking;
 pub mod velero;
 pub mod yaml;

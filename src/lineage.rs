@@ -21,7 +21,7 @@ pub trait Descendant {
 }
 
 /// Sorts backups into lines, each with its newest first, the line with the newest backup first.
-pub fn lines<T: Descendant>(backups: &[T]) -> Vec<Vec<&T>> {
+fn lines<T: Descendant>(backups: &[T]) -> Vec<Vec<&T>> {
     fn root<'a>(links: &BTreeMap<&'a str, &'a str>, origin: &'a str) -> &'a str {
         std::iter::successors(Some(origin), |origin| links.get(origin).copied()).last().unwrap_or(origin)
     }
@@ -37,6 +37,12 @@ pub fn lines<T: Descendant>(backups: &[T]) -> Vec<Vec<&T>> {
     let newest_first = backups.iter().sorted_by_key(|backup| backup.time()).rev();
     let lines = newest_first.into_group_map_by(|backup| root(&links, backup.origin()));
     lines.into_values().sorted_by_key(|line| line[0].time()).rev().collect()
+}
+
+/// The other backups in the line of the one with this id, newest first.
+pub fn kin<'a, T: Descendant>(backups: &'a [T], id: &str) -> Vec<&'a T> {
+    let line = lines(backups).into_iter().find(|line| line.iter().any(|backup| backup.id() == id));
+    line.into_iter().flatten().filter(|backup| backup.id() != id).collect()
 }
 
 /// The newest backup at or before `time`. Without a time, the newest of all, unless there are several lines.

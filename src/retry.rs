@@ -6,13 +6,16 @@ use backoff::ExponentialBackoff;
 use backoff::backoff::Backoff;
 use tokio::time::Instant;
 
-use crate::failure::{Class, Result};
+use crate::failure::{Class, Reason, Result};
 
 /// How long a server may keep failing before the run ends and leaves the rest to the next pod.
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// An attempt that lasted this long was making progress, so its failure starts a new streak.
 const PROGRESS: Duration = Duration::from_secs(90);
+
+/// An API server that has just started denies requests until it has loaded its roles.
+const WAKING: Duration = Duration::from_secs(10);
 
 /// Growing, jittered pauses.
 pub struct Pauses(ExponentialBackoff);
@@ -41,13 +44,21 @@ where
     F: Future<Output = Result<T>>,
 {
     let mut pauses = Pauses::between(Duration::from_millis(50), Duration::from_secs(5));
-    let mut failing_since = Instant::now();
+    let (mut failing_since, mut last_outage) = (Instant::now(), None::<Instant>);
     loop {
         let started = Instant::now();
         let failure = match attempt().await {
             Err(failure) if failure.class == Class::Temporary => failure,
+            Err(failure)
+                if failure.reason == Reason::Forbidden && last_outage.is_some_and(|at| at.elapsed() < WAKING) =>
+            {
+                failure
+            }
             result => return result,
         };
+        if failure.reason == Reason::ApiUnavailable {
+            last_outage = Some(Instant::now());
+        }
         if started.elapsed() > PROGRESS {
             failing_since = Instant::now();
         }
@@ -62,15 +73,29 @@ where
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::failure::Reason;
+    use crate::failure::Failure;
+
+    /// The failure at which it gives up.
+    async fn last_of(failures: Vec<Failure>) -> String {
+        let failures = std::cell::RefCell::new(failures.into_iter());
+        patiently(async || Err::<(), _>(failures.borrow_mut().next().unwrap()), |_| {}).await.unwrap_err().message
+    }
 
     #[tokio::test]
     async fn only_temporary_failures_are_tried_again() {
-        let answers = vec![Ok(()), Err(Reason::Forbidden.failed("no")), Err(Reason::ApiUnavailable.temporary("busy"))];
-        let answers = std::cell::RefCell::new(answers);
-        let result =
-            patiently(async || answers.borrow_mut().pop().unwrap(), |message| assert_eq!(message, "busy")).await;
-        assert_eq!(result.unwrap_err().reason, Reason::Forbidden);
-        assert_eq!(answers.take().len(), 1);
+        assert_eq!(
+            last_of(vec![Reason::StoreUnavailable.temporary("busy"), Reason::Forbidden.failed("no")]).await,
+            "no"
+        );
+    }
+
+    #[tokio::test]
+    async fn a_denial_just_after_an_outage_of_the_api_server_is_not_believed() {
+        let waking = vec![
+            Reason::ApiUnavailable.temporary("down"),
+            Reason::Forbidden.failed("no"),
+            Reason::NotFound.failed("gone"),
+        ];
+        assert_eq!(last_of(waking).await, "gone");
     }
 }

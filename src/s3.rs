@@ -3,19 +3,21 @@
 mod connect;
 mod download;
 mod error;
+mod settings;
 mod upload;
 
 use aws_sdk_s3::Client;
-use aws_sdk_s3::types::ServerSideEncryption;
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use k8s_openapi::jiff::Timestamp;
+use itertools::Itertools;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use self::connect::{Credentials, Endpoint};
 pub use self::download::{Download, Link};
 use self::error::{failure, is_missing};
+pub use self::settings::Settings;
+use self::settings::{keyed, md5};
 use crate::failure::{Reason, Result};
 
 /// Requests for small objects that are under way at once.
@@ -31,8 +33,10 @@ pub struct Address {
 }
 
 impl Address {
+    /// The prefix is cleaned as Velero cleans it.
     pub fn new(bucket: &str, prefix: &str) -> Self {
-        Self { bucket: bucket.trim_matches('/').to_owned(), prefix: prefix.trim_matches('/').to_owned() }
+        let prefix = prefix.split('/').filter(|part| !matches!(*part, "" | ".")).join("/");
+        Self { bucket: bucket.trim_matches('/').to_owned(), prefix }
     }
 
     /// The error does not quote the text, which may come from a Secret.
@@ -54,12 +58,6 @@ impl std::fmt::Display for Address {
     }
 }
 
-#[derive(Clone, Debug, Default)]
-pub struct Encryption {
-    pub algorithm: Option<String>,
-    pub kms_key: Option<String>,
-}
-
 /// One version of an object.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, serde::Deserialize)]
 pub struct Object {
@@ -75,13 +73,13 @@ pub struct Bucket {
     pub address: Address,
     endpoint: Endpoint,
     client: Client,
-    encryption: Encryption,
+    settings: Settings,
 }
 
 impl Bucket {
-    pub fn open(address: Address, endpoint: Endpoint, encryption: Encryption) -> Result<Self> {
+    pub async fn open(address: Address, endpoint: Endpoint, settings: Settings) -> Result<Self> {
         let endpoint = endpoint.with_ca_bundle()?;
-        Ok(Self { client: endpoint.client()?, address, endpoint, encryption })
+        Ok(Self { client: endpoint.client_for(&address.bucket).await?, address, endpoint, settings })
     }
 
     /// Another prefix of the same bucket.
@@ -116,7 +114,8 @@ impl Bucket {
     }
 
     pub async fn head(&self, path: &str) -> Result<Option<Object>> {
-        match self.client.head_object().bucket(&self.address.bucket).key(self.address.key(path)).send().await {
+        let request = self.client.head_object().bucket(&self.address.bucket).key(self.address.key(path));
+        match keyed!(request, self.settings.customer_key).send().await {
             Ok(head) => {
                 let (size, etag) = (head.content_length.unwrap_or(0) as u64, head.e_tag.unwrap_or_default());
                 Ok(Some(Object { path: path.to_owned(), size, etag }))
@@ -128,17 +127,21 @@ impl Bucket {
 
     pub async fn get_json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
         let url = self.url(path);
-        let answer =
-            match self.client.get_object().bucket(&self.address.bucket).key(self.address.key(path)).send().await {
-                Err(error) if is_missing(&error) => return Ok(None),
-                answer => answer.map_err(|error| failure("read", &url, error))?,
-            };
+        let request = self.client.get_object().bucket(&self.address.bucket).key(self.address.key(path));
+        let answer = match keyed!(request, self.settings.customer_key).send().await {
+            Err(error) if is_missing(&error) => return Ok(None),
+            answer => answer.map_err(|error| failure("read", &url, error))?,
+        };
         if answer.content_length > Some(MAX_JSON_BYTES) {
             return Err(Reason::UnreadableData.failed(format!("{url} is larger than the limit of 64 MiB")));
         }
-        let body = answer.body.collect().await.map_err(|error| error::broken(&url, &error))?;
-        let parsed = serde_json::from_slice(&body.into_bytes());
-        parsed.map(Some).map_err(|error| Reason::UnreadableData.failed(format!("{url} cannot be read: {error}")))
+        let body = answer.body.collect().await.map_err(|error| error::broken(&url, &error))?.into_bytes();
+        serde_json::from_slice(&body).map(Some).map_err(|error| {
+            // A later format may differ in a field that stands before its version.
+            let error = serde_json::from_slice::<Versioned>(&body).err().unwrap_or(error);
+            let unreadable = Reason::UnreadableData.failed(format!("{url} cannot be read: {error}"));
+            unreadable.hint("If a later release wrote it, use that one. If it is damaged, move it out of its folder.")
+        })
     }
 
     /// Every object below `folder` whose name has this ending, less those that are deleted meanwhile.
@@ -150,11 +153,16 @@ impl Bucket {
 
     pub async fn put_json(&self, path: &str, value: &impl Serialize) -> Result<()> {
         let request = self.client.put_object().bucket(&self.address.bucket).key(self.address.key(path));
-        request
-            .set_server_side_encryption(self.encryption_algorithm())
-            .set_ssekms_key_id(self.encryption.kms_key.clone())
+        let body = Bytes::from(serde_json::json!(value).to_string());
+        keyed!(request, self.settings.customer_key)
+            .set_server_side_encryption(self.settings.encryption())
+            .set_ssekms_key_id(self.settings.kms_key.clone())
+            .set_tagging(self.settings.tags.clone())
+            .set_checksum_algorithm(self.settings.checksum())
+            // A bucket with Object Lock demands a checksum, and this is the one that every store knows.
+            .set_content_md5(self.settings.checksum.is_none().then(|| md5(&body)))
             .content_type("application/json")
-            .body(Bytes::from(serde_json::json!(value).to_string()).into())
+            .body(body.into())
             .send()
             .await
             .map_err(|error| failure("write", &self.url(path), error))?;
@@ -167,17 +175,18 @@ impl Bucket {
             _ => Ok(()),
         }
     }
-
-    fn encryption_algorithm(&self) -> Option<ServerSideEncryption> {
-        let kms = self.encryption.kms_key.as_ref().map(|_| ServerSideEncryption::AwsKms);
-        kms.or_else(|| self.encryption.algorithm.as_deref().map(ServerSideEncryption::from))
-    }
 }
 
 /// The version of a JSON object that we store. Reading fails on a later one, so that it is never half understood.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, serde::Deserialize)]
 #[serde(try_from = "u32", into = "u32")]
 pub struct Format<const VERSION: u32>;
+
+#[derive(serde::Deserialize)]
+struct Versioned {
+    #[serde(default, rename = "format")]
+    _format: Format<1>,
+}
 
 impl<const VERSION: u32> TryFrom<u32> for Format<VERSION> {
     type Error = String;
@@ -194,18 +203,13 @@ impl<const VERSION: u32> From<Format<VERSION>> for u32 {
     }
 }
 
-/// Now, to the millisecond: the precision at which times are stored and listed.
-pub fn now() -> Timestamp {
-    Timestamp::from_millisecond(Timestamp::now().as_millisecond()).unwrap_or_default()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn addresses_are_read_with_or_without_slashes() {
-        assert_eq!(Address::parse(" S3://b/x/y/\n").unwrap().key("k"), "x/y/k");
+        assert_eq!(Address::parse(" S3://b/./x//y/\n").unwrap().key("k"), "x/y/k");
         assert_eq!(Address::parse("s3://b").unwrap().key("k"), "k");
         for wrong in ["b/x", "https://b/x", "s3:///x", "s3://key:secret@b/x"] {
             assert_eq!(Address::parse(wrong), Err("must have the form s3://bucket/prefix".into()));

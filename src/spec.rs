@@ -59,7 +59,7 @@ pub fn parse(text: &str) -> Result<Vec<Document>> {
     if text.len() > MAX_BYTES {
         return Err(invalid("the file is larger than the limit of 1 MiB"));
     }
-    let values = yaml::documents(text).map_err(|error| invalid(format!("the file is not valid YAML: {error}")))?;
+    let values = yaml::documents(text).map_err(|error| invalid(format!("the file cannot be read as YAML: {error}")))?;
     let values: Vec<&Value> = values.iter().flat_map(unlisted).collect();
     let mut documents = Vec::new();
     let mut problems = Vec::new();

@@ -1,27 +1,120 @@
 //! YAML text into JSON values, and the only user of `serde_yaml`.
 
-use serde::Deserialize;
-use serde_json::Value;
+use std::cell::Cell;
+use std::fmt;
+
+use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde_json::{Map, Value};
+
+/// Of a file with its aliases written out. A few lines of them can stand for billions of values.
+const MAX_VALUES: usize = 200_000;
+const MAX_TEXT_BYTES: usize = 4 << 20;
 
 /// Every document in `text` that is not empty, with anchors and merge keys resolved.
 pub fn documents(text: &str) -> Result<Vec<Value>, String> {
-    // serde_yaml counts a byte order mark as a column of the first line.
-    let text = text.trim_start_matches('\u{feff}');
+    // serde_yaml counts a byte order mark as a column. Files that were joined have one each.
+    let (text, used) = (text.replace('\u{feff}', ""), Cell::default());
     // Collecting stops at the first error, which matters: the iterator repeats a syntax error for ever.
-    let documents: Result<Vec<Value>, String> = serde_yaml::Deserializer::from_str(text).map(document).collect();
-    Ok(documents?.into_iter().filter(|document| !document.is_null()).collect())
+    let documents: Result<Vec<Value>, _> =
+        serde_yaml::Deserializer::from_str(&text).map(|source| Builder(&used).deserialize(source)).collect();
+    let documents = documents.map_err(|error| explained(&error, &text))?;
+    Ok(documents.into_iter().filter(|document| !document.is_null()).collect())
 }
 
-fn document(source: serde_yaml::Deserializer) -> Result<Value, String> {
-    // Unlike a JSON map, serde_yaml's own value rejects duplicate keys.
-    let mut value = serde_yaml::Value::deserialize(source).map_err(|error| error.to_string())?;
-    // One pass resolves one level of merges, and leaves those that it brought in.
-    loop {
-        let before = value.clone();
-        value.apply_merge().map_err(|error| error.to_string())?;
-        if value == before {
-            return serde_json::to_value(value).map_err(|error| error.to_string());
+fn explained(error: &serde_yaml::Error, text: &str) -> String {
+    let line = error.location().and_then(|place| text.lines().nth(place.line().checked_sub(1)?));
+    let is_tabbed = line.is_some_and(|line| line.trim_start_matches(' ').starts_with('\t'));
+    if is_tabbed {
+        format!("{error}; that line is indented with a tab, and YAML needs spaces")
+    } else {
+        error.to_string()
+    }
+}
+
+/// Builds a value, and counts the values and the bytes of text so far.
+#[derive(Clone, Copy)]
+struct Builder<'a>(&'a Cell<(usize, usize)>);
+
+impl Builder<'_> {
+    fn count<E: Error>(self, values: usize, bytes: usize) -> Result<(), E> {
+        let (values, bytes) = (self.0.get().0 + values, self.0.get().1 + bytes);
+        self.0.set((values, bytes));
+        if values > MAX_VALUES || bytes > MAX_TEXT_BYTES {
+            return Err(E::custom(
+                "with its aliases written out, the file is past the limit of 200,000 values or 4 MiB",
+            ));
         }
+        Ok(())
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Builder<'_> {
+    type Value = Value;
+
+    fn deserialize<D: Deserializer<'de>>(self, source: D) -> Result<Value, D::Error> {
+        self.count(1, 0)?;
+        source.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Builder<'_> {
+    type Value = Value;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("a value that JSON has too, without a !tag")
+    }
+
+    fn visit_none<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_unit<E>(self) -> Result<Value, E> {
+        Ok(Value::Null)
+    }
+
+    fn visit_bool<E>(self, value: bool) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_i64<E>(self, value: i64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    fn visit_u64<E>(self, value: u64) -> Result<Value, E> {
+        Ok(value.into())
+    }
+
+    /// JSON has no infinity, and as null it would count as absent.
+    fn visit_f64<E>(self, value: f64) -> Result<Value, E> {
+        Ok(if value.is_finite() { value.into() } else { f64::MAX.into() })
+    }
+
+    fn visit_str<E: Error>(self, value: &str) -> Result<Value, E> {
+        self.count(0, value.len()).map(|()| value.into())
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Value, A::Error> {
+        std::iter::from_fn(|| items.next_element_seed(self).transpose()).collect()
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut entries: A) -> Result<Value, A::Error> {
+        let mut fields = Map::new();
+        while let Some(key) = entries.next_key::<String>()? {
+            self.count(0, key.len())?;
+            if fields.contains_key(&key) {
+                return Err(Error::custom(format_args!("the key '{key}' is there twice")));
+            }
+            fields.insert(key, entries.next_value_seed(self)?);
+        }
+        let merged = match fields.remove("<<") {
+            Some(Value::Array(several)) => several,
+            one => Vec::from_iter(one),
+        };
+        for source in merged {
+            let Value::Object(source) = source else { return Err(Error::custom("<< must name a mapping")) };
+            source.into_iter().for_each(|(key, value)| _ = fields.entry(key).or_insert(value));
+        }
+        Ok(fields.into())
     }
 }
 
@@ -32,19 +125,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_byte_order_mark_and_crlf_change_nothing() {
-        assert_eq!(documents("\u{feff}a: 1\r\nb: 2\r\n---\r\n"), Ok(vec![json!({"a": 1, "b": 2})]));
+    fn byte_order_marks_and_crlf_change_nothing() {
+        let joined = documents("\u{feff}a: 1\r\nb: 2\r\n---\r\n\u{feff}c: 3\r\nd: 4\r\n---\r\n");
+        assert_eq!(joined, Ok(vec![json!({"a": 1, "b": 2}), json!({"c": 3, "d": 4})]));
     }
 
     #[test]
-    fn chained_merges_are_resolved() {
-        let merged = documents("a: &a {x: 1}\nb: &b {<<: *a, y: 2}\nc: {<<: *b, z: 3}").unwrap();
+    fn chained_merges_are_resolved_and_a_key_of_its_own_wins() {
+        let merged = documents("a: &a {x: 1, z: 0}\nb: &b {<<: *a, y: 2}\nc: {z: 3, <<: [*b, {x: 9}]}").unwrap();
         assert_eq!(merged[0]["c"], json!({"x": 1, "y": 2, "z": 3}));
     }
 
     #[test]
     fn duplicate_keys_and_syntax_errors_are_reported() {
-        assert!(documents("labels: {a: 1, a: 2}").unwrap_err().contains("duplicate"));
+        assert!(documents("labels: {a: 1, a: 2}").unwrap_err().contains("labels: the key 'a' is there twice"));
         assert!(documents("a: 1\n---\nb: [\n").unwrap_err().contains("line 4"));
     }
 }

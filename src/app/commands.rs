@@ -8,7 +8,6 @@ use super::{documents, queries};
 use crate::engine::Ending;
 use crate::etcd::{self, Database};
 use crate::failure::Result;
-use crate::s3::{Bucket, Encryption, Endpoint};
 use crate::spec::{Body, Document, EtcdAction, EtcdRequest, Protection};
 use crate::velero::{self, Application, Capture, Recover, SetChoice, Sets};
 
@@ -82,16 +81,9 @@ pub async fn database(session: &Session, document: &Document, request: &EtcdRequ
     Ok(Database { cluster: session.cluster().await?.clone(), namespace, settings: request.settings.clone() })
 }
 
-/// The bucket that `--repository` names, if it is set.
-pub fn named_bucket(session: &Session) -> Result<Option<Bucket>> {
-    let open =
-        |address: &crate::s3::Address| Bucket::open(address.clone(), Endpoint::from_env(), Encryption::default());
-    session.options.repository.as_ref().map(open).transpose()
-}
-
 /// The document's sets, or with only a bucket, all that are in it.
 pub async fn sets(session: &Session, document: Option<&Document>) -> Result<Sets> {
-    match (named_bucket(session)?, document) {
+    match (session.named_bucket().await?.cloned(), document) {
         (Some(bucket), Some(document)) => Ok(Sets::new(bucket, &application(session, document).await?)),
         (Some(bucket), None) => Ok(Sets::of_all(bucket, session.options.namespace.as_deref())),
         (None, Some(document)) => {

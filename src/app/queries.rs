@@ -85,14 +85,14 @@ fn set_facts(set: &Manifest) -> serde_json::Value {
 async fn snapshots(session: &Session, document: Option<&Document>) -> Result<Vec<Listed>> {
     let request = document
         .and_then(|document| if let Body::Etcd(request) = &document.body { Some((document, request)) } else { None });
-    if let Some(bucket) = commands::named_bucket(session)? {
+    if let Some(bucket) = session.named_bucket().await? {
         let folder = match request {
             Some((document, it)) => {
                 format!("{}/{}/", session.namespace(document.namespace.as_ref()).await?, it.settings.database)
             }
             None => session.options.namespace.iter().map(|namespace| format!("{namespace}/")).join(""),
         };
-        return session.patiently("listing", async || etcd::snapshots_in(&bucket, &folder).await).await;
+        return session.patiently("listing", async || etcd::snapshots_in(bucket, &folder).await).await;
     }
     let (document, request) = request.ok_or_else(commands::no_document)?;
     let database = commands::database(session, document, request).await?;

@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 use std::time::Duration;
 
+use k8s_openapi::jiff::Timestamp;
 use tokio::sync::OnceCell;
 
 use super::announce::Announcing;
@@ -13,6 +14,7 @@ use crate::engine::{Ending, Operation, Progress, Request, Runner, Stop, Store, S
 use crate::failure::{Failure, Reason, Result};
 use crate::k8s::{self, Cluster, LeaseLock, OwnPod, RecordStore};
 use crate::names;
+use crate::s3::{Bucket, Endpoint, Settings};
 use crate::velero::{self, Velero};
 
 /// For steps whose document sets no timeout. It is Velero's own limit for one operation on an item.
@@ -27,6 +29,7 @@ pub struct Session {
     pub subject: RefCell<Option<Subject>>,
     stop: Stop,
     cluster: OnceCell<Cluster>,
+    bucket: OnceCell<Bucket>,
 }
 
 /// Where a request's id may come from, if the options give none.
@@ -47,6 +50,7 @@ impl Session {
             subject: RefCell::default(),
             stop,
             cluster: OnceCell::new(),
+            bucket: OnceCell::new(),
         }
     }
 
@@ -66,6 +70,13 @@ impl Session {
             Ok(Cluster { client, own_pod, progress: self.progress.clone() })
         };
         self.cluster.get_or_try_init(connect).await
+    }
+
+    /// The one that `--repository` names, if it is set.
+    pub async fn named_bucket(&self) -> Result<Option<&Bucket>> {
+        let Some(address) = &self.options.repository else { return Ok(None) };
+        let open = async || Bucket::open(address.clone(), Endpoint::from_env(), Settings::default()).await;
+        self.bucket.get_or_try_init(|| self.patiently("finding the bucket", open)).await.map(Some)
     }
 
     pub fn own_pod(&self) -> Option<&OwnPod> {
@@ -107,7 +118,7 @@ impl Session {
                     invalid("request_id", needed).hint("Set one that stays the same when this pod is made again.")
                 );
             }
-            _ => format!("{}-{}", crate::s3::now().strftime("%Y%m%d-%H%M%S"), &names::random()[..4]),
+            _ => format!("{}-{}", Timestamp::now().strftime("%Y%m%d-%H%M%S"), &names::random()[..4]),
         };
         self.request_id.replace(Some(id.clone()));
         Ok(id)

@@ -9,6 +9,7 @@ use tokio::sync::Mutex;
 
 use super::{Progress, Record, StepState, Store};
 use crate::failure::Result;
+use crate::retry::patiently;
 
 /// What can be read here has been saved: a change shows only once the store has taken it.
 pub struct Journal<C> {
@@ -68,7 +69,8 @@ impl<C: Serialize + Clone> Journal<C> {
     async fn save(&self, mut record: Record) -> Result<()> {
         record.updated = Timestamp::now();
         record.notes = self.progress.notes();
-        self.store.save(&record).await?;
+        // The same write again, because one whose answer is lost may have landed, and must not be replaced by another.
+        patiently(|| self.store.save(&record), |cause| self.progress.retrying(cause)).await?;
         self.record.replace(record);
         Ok(())
     }

@@ -15,6 +15,7 @@ use super::{
     Journal, Lock, Operation, Phase, Plan, Record, Request, Step, StepRecord, StepState, Store, Summary, Supervisor,
 };
 use crate::failure::{Class, Failure, Reason, Result};
+use crate::retry::patiently;
 
 /// For each of the last writes of a run that has been told to stop. Together they fit into a pod's grace period.
 const FAREWELL: Duration = Duration::from_secs(4);
@@ -82,12 +83,29 @@ impl<L: Lock> Runner<L> {
                 self.supervisor.run("rights", async || operation.check_rights().await).await?;
             }
             match standing? {
-                Standing::Finished(ending) => Ok(ending),
+                Standing::Finished(ending) => {
+                    self.clear_left_over_lock().await;
+                    Ok(ending)
+                }
                 _ if self.dry_run => self.rehearse(operation).await,
                 _ => self.perform(operation).await,
             }
         };
         ending.await.unwrap_or_else(|failure| failure.before_any_change().into())
+    }
+
+    /// For a run that was killed after its last step. The request is done whether or not this succeeds.
+    async fn clear_left_over_lock(&self) {
+        if !self.dry_run && matches!(timeout(FAREWELL, self.lock.is_left_over()).await, Ok(Ok(true))) {
+            self.supervisor.run("lock", async || self.lock.acquire().await).await.ok();
+            self.release_lock().await;
+        }
+    }
+
+    async fn release_lock(&self) {
+        if !matches!(timeout(FAREWELL, patiently(|| self.lock.release(), |_| {})).await, Ok(Ok(()))) {
+            warn!("the Lease could not be released, so the next run may have to wait it out");
+        }
     }
 
     async fn rehearse<O: Operation>(&self, operation: &O) -> Result<Ending> {
@@ -109,9 +127,7 @@ impl<L: Lock> Runner<L> {
             }
         })?;
         let ending = self.fenced(self.perform_locked(operation)).await;
-        if !matches!(timeout(FAREWELL, self.lock.release()).await, Ok(Ok(()))) {
-            warn!("the Lease could not be released, so the next run may have to wait it out");
-        }
+        self.release_lock().await;
         ending
     }
 
@@ -143,7 +159,7 @@ impl<L: Lock> Runner<L> {
         let Some(record) = self.store.load().await? else { return Ok(Standing::New) };
         let choices = serde_json::from_value(record.choices.clone())
             .map_err(|error| Reason::UnreadableData.refused(format!("the request's record cannot be read: {error}")))?;
-        if operation.is_void(&choices).await? {
+        if operation.is_void(&choices, record.phase).await? {
             return Ok(Standing::New);
         }
         self.request.check_meaning(&record.request.meaning)?;

@@ -30,6 +30,10 @@ impl Lock for Unrecorded {
         Ok(())
     }
 
+    async fn is_left_over(&self) -> Result<bool> {
+        Ok(false)
+    }
+
     async fn keep(&self) -> Failure {
         pending().await
     }

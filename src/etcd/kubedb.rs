@@ -35,7 +35,7 @@ pub fn secret_names(etcd: &DynamicObject) -> [String; 2] {
 }
 
 fn conditions(etcd: &DynamicObject) -> impl Iterator<Item = &Value> {
-    etcd.data["status"]["conditions"].as_array().into_iter().flatten()
+    k8s::conditions(&etcd.data["status"])
 }
 
 /// `Unknown` once a pause is asked for, and `True` once the provisioner has noticed.

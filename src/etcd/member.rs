@@ -132,11 +132,6 @@ fn endpoint(address: SocketAddr, contact: &Contact, access: &Access) -> Result<E
     endpoint.tls_config(tls)
 }
 
-pub fn is_ready(pod: &Pod) -> bool {
-    let mut conditions = pod.status.iter().flat_map(|status| &status.conditions).flatten();
-    pod.metadata.deletion_timestamp.is_none() && conditions.any(|it| it.type_ == "Ready" && it.status == "True")
-}
-
 impl Database {
     /// Asks a member until `ask` has its answer. etcd has nothing to watch for this, so it polls, and the runner's
     /// deadline ends it. `ask` is given the connection or the reason why there is none.

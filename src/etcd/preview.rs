@@ -11,7 +11,7 @@ use super::member::{Answer, CALL_TIMEOUT, within};
 use super::survey::Survey;
 use crate::engine::Summary;
 use crate::failure::{Failure, Reason, Result};
-use crate::s3::{self, Bucket, Object};
+use crate::s3::{Bucket, Object};
 
 pub struct Preview {
     /// Not known of another tool's snapshot.
@@ -68,7 +68,7 @@ impl Preview {
         let (keys, revision) = (self.snapshot.keys(), self.snapshot.revision);
         summary.message += &format!(": {keys} keys at revision {revision}");
         if let Some(time) = self.time {
-            let age = k8s_openapi::jiff::SignedDuration::from_secs(s3::now().duration_since(time).as_secs());
+            let age = k8s_openapi::jiff::SignedDuration::from_secs(Timestamp::now().duration_since(time).as_secs());
             summary.message += &format!(", taken {age:#} ago");
         }
         if let Some(Changes { lost, changed, brought_back }) = self.changes {

@@ -237,7 +237,7 @@ fn is_declared(tool: Tool, object: &DynamicObject) -> bool {
 
 /// Flux applies nothing more once it is at its health checks.
 fn is_applying(object: &DynamicObject) -> bool {
-    object.data["status"]["conditions"].as_array().into_iter().flatten().any(|it| {
+    k8s::conditions(&object.data["status"]).any(|it| {
         let is_checking = it["message"].as_str().is_some_and(|message| message.contains("health checks"));
         it["type"] == "Reconciling" && it["status"] == "True" && it["reason"] == "Progressing" && !is_checking
     })

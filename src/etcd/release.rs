@@ -3,9 +3,9 @@
 use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 
-use super::rollback::{self, choices_in, no_restore};
+use super::history::{choices_in, no_restore};
 use super::volume::Volume;
-use super::{Database, restore};
+use super::{Database, restore, rollback};
 use crate::engine::{Journal, Operation, Phase, Plan, Request, Step, Summary};
 use crate::failure::{Result, some_of};
 
@@ -68,7 +68,7 @@ impl Operation for Release {
     }
 
     /// What is kept is asked anew each time: a rollback may have come between two releases.
-    async fn is_void(&self, _: &Choices) -> Result<bool> {
-        Ok(true)
+    async fn is_void(&self, _: &Choices, phase: Phase) -> Result<bool> {
+        Ok(phase == Phase::Succeeded)
     }
 }

@@ -1,5 +1,6 @@
 //! An S3 repository: snapshots, each published by a small file beside it. `docs/formats.md` has the layout.
 
+use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::DynamicObject;
 use kube::{Api, ResourceExt};
@@ -9,7 +10,8 @@ use super::{Database, kubestash};
 use crate::failure::{Reason, Result, some_of};
 use crate::k8s::{self, Kind, SecretData};
 use crate::lineage::Descendant;
-use crate::s3::{Address, Bucket, Credentials, Encryption, Endpoint, Format};
+use crate::s3::{self, Address, Bucket, Credentials, Endpoint, Format, Settings};
+use crate::spec::parse_flag;
 
 /// Other tools' files may lie in the same folder, and none of theirs ends like this.
 const PUBLISHED: &str = ".stepback.json";
@@ -86,8 +88,9 @@ impl Database {
             let missing = format!("there is no KubeStash Repository and no Secret {namespace}/{name}");
             Reason::RepositoryUnusable.refused(missing).hint("Create a Secret with the key url, as in docs/etcd.md.")
         })?;
-        let bucket =
-            open(&secret).map_err(|failure| failure.context(format!("the repository's Secret {namespace}/{name}")))?;
+        let bucket = open(&secret)
+            .await
+            .map_err(|failure| failure.context(format!("the repository's Secret {namespace}/{name}")))?;
         Ok(Repository::S3(Snapshots { bucket, folder: format!("{}/{}/", self.namespace, self.name()) }.into()))
     }
 
@@ -147,8 +150,8 @@ impl Database {
     }
 }
 
-fn open(secret: &SecretData) -> Result<Bucket> {
-    const KEYS: [&str; 7] = [
+async fn open(secret: &SecretData) -> Result<Bucket> {
+    const KEYS: [&str; 10] = [
         "url",
         "AWS_ENDPOINT_URL",
         "AWS_REGION",
@@ -156,8 +159,11 @@ fn open(secret: &SecretData) -> Result<Bucket> {
         "AWS_SECRET_ACCESS_KEY",
         "AWS_SESSION_TOKEN",
         "ca.crt",
+        "s3ForcePathStyle",
+        "serverSideEncryption",
+        "kmsKeyId",
     ];
-    let [url, endpoint, region, id, key, session, ca] = KEYS.map(|wanted| {
+    let [url, endpoint, region, id, key, session, ca, path_style, encryption, kms_key] = KEYS.map(|wanted| {
         let value = secret.text(secret.keys().find(|key| key.eq_ignore_ascii_case(wanted))?)?;
         Some(value.trim().to_owned()).filter(|value| !value.is_empty())
     });
@@ -169,8 +175,12 @@ fn open(secret: &SecretData) -> Result<Bucket> {
         (None, None) => Credentials::Ambient,
         _ => return Err(unusable("it has only one of AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY".into())),
     };
-    let endpoint = Endpoint { path_style: endpoint.is_some(), url: endpoint, region, ca, credentials };
-    Bucket::open(address.map_err(|why| unusable(format!("its url {why}")))?, endpoint, Encryption::default())
+    let path_style = path_style.as_deref().map(parse_flag).transpose();
+    let path_style = path_style.map_err(|why| unusable(format!("its s3ForcePathStyle {why}")))?;
+    let endpoint =
+        Endpoint { path_style: path_style.unwrap_or(endpoint.is_some()), url: endpoint, region, ca, credentials };
+    let settings = Settings { encryption, kms_key, ..Settings::default() };
+    Bucket::open(address.map_err(|why| unusable(format!("its url {why}")))?, endpoint, settings).await
 }
 
 /// The published snapshots below `folder`, newest first.
@@ -193,9 +203,12 @@ impl Snapshots {
         self.bucket.put_json(&format!("{}{PUBLISHED}", snapshot.name), snapshot).await
     }
 
-    /// Withdraws the snapshot before its bytes go, so that none is ever listed but missing.
-    pub async fn delete(&self, name: &str) -> Result<()> {
-        self.bucket.delete(&format!("{name}{PUBLISHED}")).await?;
-        self.bucket.delete(name).await
+    /// Withdraws each snapshot before its bytes go, so that none is ever listed but missing.
+    pub async fn delete_all(&self, names: impl Iterator<Item = &String>) -> Result<()> {
+        let delete = async |name: &String| {
+            self.bucket.delete(&format!("{name}{PUBLISHED}")).await?;
+            self.bucket.delete(name).await
+        };
+        stream::iter(names).map(Ok).try_for_each_concurrent(s3::CONCURRENCY, delete).await
     }
 }

@@ -141,6 +141,7 @@ impl Operation for Restore {
 
     async fn plan(&self) -> Result<Plan<Choices>> {
         let database = self.database();
+        swap::refuse_leftovers(database, &self.request).await?;
         let (workload, repository) = tokio::try_join!(database.find_workload(), database.repository())?;
         let (published, mut restores) = match &repository {
             Repository::S3(snapshots) => tokio::try_join!(snapshots.list(), snapshots.notes())?,
@@ -152,7 +153,7 @@ impl Operation for Restore {
         {
             self.request.check_meaning(meaning)?;
             let done = if *rolled_back { "rolled back" } else { "restored" };
-            return Ok(Plan::DoneBefore(Summary::new(format!("{} was {done} at {time}", database.target()))));
+            return Ok(Plan::DoneBefore(Summary::new(format!("{} was {done} at {time:.0}", database.target()))));
         }
 
         let target = database.target_of(workload).await?;

@@ -6,15 +6,18 @@ use bytes::Bytes;
 use etcd_client::{Client, GetOptions, StatusResponse};
 use futures::stream;
 use itertools::Itertools;
+use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
+use tokio::sync::OnceCell;
 
 use super::datadir::Trailer;
 use super::member::{CALL_TIMEOUT, Trouble, within};
-use super::repository::Published;
+use super::repository::{Published, Snapshots};
 use super::{Database, notes};
-use crate::engine::{Journal, Operation, Plan, Request, Step, Summary};
+use crate::engine::{Journal, Operation, Phase, Plan, Request, Step, Summary};
 use crate::failure::{Class, Reason, Result, some_of};
-use crate::{k8s, lineage, names, s3};
+use crate::k8s::{self, RecordStore};
+use crate::{lineage, names, s3};
 
 const OPERATION: &str = "etcd-snapshot";
 
@@ -22,6 +25,7 @@ pub struct Snapshot {
     database: Database,
     keep: Option<usize>,
     request: Request,
+    snapshots: OnceCell<Snapshots>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -42,11 +46,16 @@ struct Source {
 
 impl Snapshot {
     pub fn new(database: Database, keep: Option<usize>, id: String) -> Self {
-        Self { request: database.request(OPERATION, id, &database.settings.repository.name), database, keep }
+        let request = database.request(OPERATION, id, &database.settings.repository.name);
+        Self { request, database, keep, snapshots: OnceCell::new() }
     }
 
     pub fn request(&self) -> Request {
         self.request.clone()
+    }
+
+    async fn snapshots(&self) -> Result<&Snapshots> {
+        self.snapshots.get_or_try_init(|| self.database.s3_repository()).await
     }
 
     /// A follower if there is one, to spare the leader.
@@ -77,7 +86,7 @@ impl Snapshot {
     }
 
     async fn upload(&self, journal: &Journal<Choices>) -> Result<()> {
-        let (choices, snapshots) = (journal.choices(), self.database.s3_repository().await?);
+        let (choices, snapshots) = (journal.choices(), self.snapshots().await?);
         if choices.uploaded.is_some() {
             return Ok(());
         }
@@ -96,7 +105,9 @@ impl Snapshot {
                 sha256.replace(checked.unwrap_or_default());
                 return Ok(None);
             };
-            time.borrow_mut().get_or_insert_with(s3::now);
+            if trailer.size() == 0 {
+                time.replace(Some(self.database.cluster.now().await?));
+            }
             trailer.update(message.blob());
             meter.add(message.blob().len());
             Ok(Some((Bytes::copy_from_slice(message.blob()), (messages, trailer))))
@@ -121,7 +132,7 @@ impl Snapshot {
     }
 
     async fn publish(&self, choices: &Choices) -> Result<()> {
-        let snapshots = self.database.s3_repository().await?;
+        let snapshots = self.snapshots().await?;
         let stored = snapshots.bucket.head(&choices.name).await?;
         match choices.uploaded.as_ref().filter(|uploaded| stored.is_some_and(|stored| stored.size == uploaded.size)) {
             Some(uploaded) => snapshots.publish(uploaded).await,
@@ -133,24 +144,29 @@ impl Snapshot {
 
     async fn prune(&self, journal: &Journal<Choices>) -> Result<()> {
         let Database { cluster, namespace, .. } = &self.database;
-        let snapshots = self.database.s3_repository().await?;
+        let snapshots = self.snapshots().await?;
+        let all = snapshots.list().await?;
         if let (Some(keep), None) = (self.keep, &journal.choices().expired) {
-            let expired = expired(&snapshots.list().await?, &journal.choices().name, &snapshots.folder, keep);
+            let beyond = lineage::kin(&all, &journal.choices().name).into_iter().skip(keep - 1);
+            let expired = beyond.map(|it| it.name.clone()).filter(|name| name.starts_with(&snapshots.folder)).collect();
             journal.choose(|choices| choices.expired = Some(expired)).await?;
         }
-        for name in journal.choices().expired.iter().flatten() {
-            snapshots.delete(name).await?;
+        snapshots.delete_all(journal.choices().expired.iter().flatten()).await?;
+
+        // We have the Lease, so these are not running, and the next tick of a CronJob does not resume them.
+        for record in k8s::records_of(cluster, namespace, &self.request.target, Some(OPERATION)).await? {
+            let is_left = record.phase != Phase::Succeeded && record.request.id != self.request.id;
+            if is_left && record.request.meaning == self.request.meaning {
+                let theirs: Choices = k8s::from_json("a snapshot's record", &record.choices)?;
+                let unpublished = Some(&theirs.name).filter(|name| all.iter().all(|it| it.name != **name));
+                snapshots.bucket.abort_uploads(&theirs.name).await;
+                snapshots.delete_all(theirs.expired.iter().flatten().chain(unpublished)).await?;
+                RecordStore::of_other(cluster, namespace, &record.request).remove().await?;
+            }
         }
         // Older records add nothing: the repository shows that their requests are done.
         k8s::prune_records(cluster, namespace, &self.request).await
     }
-}
-
-/// The snapshots of `ours`'s line beyond the newest `keep`, of which `ours` is always one.
-fn expired(all: &[Published], ours: &str, folder: &str, keep: usize) -> Vec<String> {
-    let line = lineage::lines(all).into_iter().find(|line| line.iter().any(|snapshot| snapshot.name == ours));
-    let others = line.into_iter().flatten().map(|snapshot| &snapshot.name).filter(|name| *name != ours);
-    others.skip(keep - 1).filter(|name| name.starts_with(folder)).cloned().collect()
 }
 
 impl Operation for Snapshot {
@@ -161,18 +177,23 @@ impl Operation for Snapshot {
     }
 
     async fn plan(&self) -> Result<Plan<Choices>> {
-        let snapshots = self.database.s3_repository().await?;
+        let snapshots = self.snapshots().await?;
         if let Some(done) = snapshots.list().await?.iter().find(|snapshot| snapshot.request_id == self.request.id) {
             return Ok(Plan::DoneBefore(summary(done)));
         }
         let (workload, ..) = tokio::try_join!(
             self.database.find_workload(),
-            self.database.refuse_velero_prefix(&snapshots),
+            self.database.refuse_velero_prefix(snapshots),
             self.healthy_member()
         )?;
         let restores = notes::on_target(&workload)?.into_iter().filter(|note| !note.rolled_back);
         Ok(Plan::Run(Choices {
-            name: format!("{}{}-{}.db", snapshots.folder, s3::now().strftime("%Y%m%dT%H%M%SZ"), &names::random()[..8]),
+            name: format!(
+                "{}{}-{}.db",
+                snapshots.folder,
+                Timestamp::now().strftime("%Y%m%dT%H%M%SZ"),
+                &names::random()[..8]
+            ),
             restored_from: restores.filter_map(|note| note.origin).unique().collect(),
             uploaded: None,
             expired: None,

@@ -35,7 +35,7 @@ impl Database {
                 let status = within(PATIENCE, client.status()).await?;
                 Ok((client, status))
             };
-            let is_ready = pod.as_ref().is_some_and(member::is_ready);
+            let is_ready = pod.as_ref().is_some_and(k8s::is_ready);
             Ok::<_, crate::failure::Failure>(Visit { pod: contact.pod.clone(), is_ready, answer: answer.await })
         };
         Ok(Survey(try_join_all(contacts.iter().map(visit)).await?))

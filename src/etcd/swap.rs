@@ -31,6 +31,7 @@ use kube::ResourceExt;
 use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
+pub use self::hold::refuse_leftovers;
 pub use self::stage::volume_size;
 pub use self::teardown::refuse_other_users;
 use super::Database;

@@ -14,7 +14,9 @@ use kube::api::{DeleteParams, Preconditions};
 use kube::{Api, ResourceExt};
 use tokio::time::{sleep, timeout};
 
-use super::{Cluster, OwnPod, Seen, is_status, own_metadata, post_params, uid_of, until};
+use super::{
+    Cluster, OwnPod, Seen, has_ended, is_status, mark_on, own_metadata, post_params, request_mark, uid_of, until,
+};
 use crate::engine::{Lock, Progress, Request};
 use crate::failure::{Failure, Reason, Result};
 use crate::names;
@@ -113,8 +115,7 @@ impl LeaseLock {
         let [namespace, name, uid, _] = holder.split('/').collect::<Vec<_>>().try_into().ok()?;
         let (unheard, pods) = (Progress::default(), self.cluster.api::<Pod>(namespace));
         let ended = until(&unheard, &pods, name, |pod| {
-            let phase = pod.filter(|pod| uid_of(*pod) == uid).map(|pod| pod.status.as_ref()?.phase.as_deref());
-            let is_over = matches!(phase, None | Some(Some("Succeeded" | "Failed")));
+            let is_over = pod.filter(|pod| uid_of(*pod) == uid).is_none_or(has_ended);
             Ok(if is_over { Seen::Ready(()) } else { Seen::Waiting(String::new()) })
         });
         ended.await.ok()
@@ -139,6 +140,11 @@ impl Lock for LeaseLock {
         }
     }
 
+    async fn is_left_over(&self) -> Result<bool> {
+        let found = self.api.get_metadata_opt(&self.name).await?;
+        Ok(found.is_some_and(|found| mark_on(&found) == Some(&request_mark(&self.request))))
+    }
+
     async fn keep(&self) -> Failure {
         let renew = async || {
             let stalled = Reason::ApiUnavailable.temporary("the API server did not answer");
@@ -159,7 +165,7 @@ impl Lock for LeaseLock {
     }
 
     async fn release(&self) -> Result<()> {
-        let mut seen = self.held.take();
+        let mut seen = self.held.borrow().clone();
         while let Some(lease) = seen {
             let unchanged = Preconditions { uid: lease.uid(), resource_version: lease.resource_version() };
             seen = match self.api.delete(&self.name, &DeleteParams::default().preconditions(unchanged)).await {

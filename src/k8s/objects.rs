@@ -24,7 +24,7 @@ pub const EXCLUDE_FROM_BACKUP: &str = "velero.io/exclude-from-backup";
 /// It is a label on our own objects, and an annotation on those that become the user's.
 pub const MARK: &str = "stepback.dev/request";
 /// Our own name, because Flux takes over the fields of kubectl's managers.
-const MANAGER: &str = "stepback";
+pub const MANAGER: &str = "stepback";
 
 pub trait Object: Resource + Clone + Debug + Serialize + DeserializeOwned + Send + 'static {}
 impl<K: Resource + Clone + Debug + Serialize + DeserializeOwned + Send + 'static> Object for K {}
@@ -211,6 +211,11 @@ impl SecretData {
         let text = String::from_utf8_lossy(self.0.get(key)?);
         Some(text.trim_start_matches('\u{feff}').trim_end_matches(['\r', '\n']).to_owned())
             .filter(|text| !text.is_empty())
+    }
+
+    /// Empty if there is no such key.
+    pub fn bytes(&self, key: &str) -> &[u8] {
+        self.0.get(key).map_or(&[], Vec::as_slice)
     }
 
     pub fn keys(&self) -> impl Iterator<Item = &str> {

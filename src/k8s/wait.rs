@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::pin::pin;
 
 use futures::TryStreamExt;
-use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::watcher::{self, Event, watcher};
 use kube::{Api, ResourceExt};
 
@@ -64,19 +63,4 @@ pub async fn gone<K: Object>(progress: &Progress, api: &Api<K>, what: &str, name
         })
     })
     .await
-}
-
-/// Why a pod is not running well, in the cluster's words, or else its phase.
-pub fn pod_state(pod: &Pod) -> String {
-    let status = pod.status.clone().unwrap_or_default();
-    let containers = status.init_container_statuses.into_iter().chain(status.container_statuses).flatten();
-    let mut waiting =
-        containers.filter_map(|container| container.state?.waiting).map(|state| (state.reason, state.message));
-    let unscheduled =
-        status.conditions.into_iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False");
-    let cause = unscheduled.map(|condition| (condition.reason, condition.message)).or_else(|| waiting.next());
-    match cause.unwrap_or((status.reason.or(status.phase), status.message)) {
-        (Some(reason), Some(message)) => format!("{reason}: {message}"),
-        (reason, message) => reason.or(message).unwrap_or_else(|| "Pending".into()),
-    }
 }

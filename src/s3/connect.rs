@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use aws_config::ecs::EcsCredentialsProvider;
-use aws_config::environment::EnvironmentVariableCredentialsProvider;
 use aws_config::imds::credentials::ImdsCredentialsProvider;
 use aws_config::meta::credentials::CredentialsProviderChain;
 use aws_config::profile::ProfileFileCredentialsProvider;
@@ -24,7 +23,11 @@ use aws_smithy_http_client::{Builder, Connector};
 use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 
+use super::error::failure;
 use crate::failure::{Reason, Result, chain};
+use crate::spec::parse_flag;
+
+const DEFAULT_REGION: &str = "us-east-1";
 
 #[derive(Clone, Default)]
 pub struct Endpoint {
@@ -61,7 +64,8 @@ impl Endpoint {
     /// As the usual `AWS_*` variables say.
     pub fn from_env() -> Self {
         let url = variable("AWS_ENDPOINT_URL_S3").or_else(|| variable("AWS_ENDPOINT_URL"));
-        Self { path_style: url.is_some(), url, ..Self::default() }
+        let path_style = variable("AWS_S3_FORCE_PATH_STYLE").and_then(|text| parse_flag(&text).ok());
+        Self { path_style: path_style.unwrap_or(url.is_some()), url, ..Self::default() }
     }
 
     /// Also trusts what `AWS_CA_BUNDLE` names, which the SDK does not read.
@@ -72,12 +76,34 @@ impl Endpoint {
         Ok(Self { ca: self.ca.into_iter().chain(bundle).reduce(|one, other| format!("{one}\n{other}")), ..self })
     }
 
+    /// With no region given, the bucket is asked for its own, which even a refusal tells.
+    pub(super) async fn client_for(&self, bucket: &str) -> Result<Client> {
+        let client = self.client()?;
+        if self.region().is_some() {
+            return Ok(client);
+        }
+        let region = match client.head_bucket().bucket(bucket).send().await {
+            Ok(answer) => answer.bucket_region,
+            Err(error) => match error.raw_response().filter(|answer| answer.status().as_u16() < 429) {
+                Some(answer) => answer.headers().get("x-amz-bucket-region").map(str::to_owned),
+                None => return Err(failure("find", &format!("s3://{bucket}"), error)),
+            },
+        };
+        match region.filter(|region| !region.is_empty() && region != DEFAULT_REGION) {
+            None => Ok(client),
+            region => Self { region, ..self.clone() }.client(),
+        }
+    }
+
+    fn region(&self) -> Option<String> {
+        self.region.clone().or_else(|| variable("AWS_REGION")).or_else(|| variable("AWS_DEFAULT_REGION"))
+    }
+
     pub(super) fn client(&self) -> Result<Client> {
         if self.url.as_ref().is_some_and(|url| !url.starts_with("http://") && !url.starts_with("https://")) {
             return Err(Reason::StoreRejected.refused("the S3 endpoint must begin with https:// or http://"));
         }
-        let region = self.region.clone().or_else(|| variable("AWS_REGION")).or_else(|| variable("AWS_DEFAULT_REGION"));
-        let region = Region::new(region.unwrap_or_else(|| "us-east-1".into()));
+        let region = Region::new(self.region().unwrap_or_else(|| DEFAULT_REGION.into()));
         let http = self.http_client()?;
         let timeouts =
             TimeoutConfig::builder().connect_timeout(Duration::from_secs(5)).read_timeout(Duration::from_secs(80));
@@ -148,15 +174,15 @@ impl Credentials {
                 let profile = profile.as_deref().unwrap_or("default");
                 SharedCredentialsProvider::new(profiles.profile_files(files.build()).profile_name(profile).build())
             }
+            Self::Ambient
+                if let Some((id, secret)) = variable("AWS_ACCESS_KEY_ID").zip(variable("AWS_SECRET_ACCESS_KEY")) =>
+            {
+                return Self::Keys { id, secret, session: variable("AWS_SESSION_TOKEN") }.provider(config);
+            }
             Self::Ambient => {
-                let chain =
-                    CredentialsProviderChain::first_try("environment", EnvironmentVariableCredentialsProvider::new())
-                        .or_else("profile", profiles.build())
-                        .or_else(
-                            "web identity",
-                            WebIdentityTokenCredentialsProvider::builder().configure(config).build(),
-                        )
-                        .or_else("Pod Identity", EcsCredentialsProvider::builder().configure(config).build());
+                let chain = CredentialsProviderChain::first_try("profile", profiles.build())
+                    .or_else("web identity", WebIdentityTokenCredentialsProvider::builder().configure(config).build())
+                    .or_else("Pod Identity", EcsCredentialsProvider::builder().configure(config).build());
                 // A node's role is rarely meant for its pods, so it is used only when asked for.
                 SharedCredentialsProvider::new(match variable("AWS_EC2_METADATA_DISABLED").as_deref() {
                     Some("false") => {
@@ -170,6 +196,7 @@ impl Credentials {
     }
 }
 
+/// One that comes from a Secret may end in a line break.
 fn variable(name: &str) -> Option<String> {
-    std::env::var(name).ok().filter(|value| !value.is_empty())
+    std::env::var(name).ok().map(|value| value.trim().to_owned()).filter(|value| !value.is_empty())
 }

@@ -13,6 +13,7 @@ use tokio::sync::mpsc;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use super::error::{broken, failure};
+use super::settings::keyed;
 use super::{Bucket, Credentials, Endpoint, Object};
 use crate::engine::Meter;
 use crate::failure::{Failure, Reason, Result};
@@ -29,6 +30,7 @@ pub struct Download {
     key: String,
     object: Object,
     signed_url: Option<String>,
+    customer_key: Option<[u8; 32]>,
 }
 
 /// The right to read one object for a while. A helper pod gets this, and never our keys.
@@ -44,7 +46,8 @@ pub struct Link {
 impl Bucket {
     pub fn download(&self, object: &Object) -> Download {
         let (bucket, key) = (self.address.bucket.clone(), self.address.key(&object.path));
-        Download { client: self.client.clone(), bucket, key, object: object.clone(), signed_url: None }
+        let (client, customer_key) = (self.client.clone(), self.settings.customer_key);
+        Download { client, bucket, key, object: object.clone(), signed_url: None, customer_key }
     }
 
     pub async fn link(&self, object: &Object, valid_for: Duration) -> Result<Link> {
@@ -68,7 +71,7 @@ impl Link {
     pub fn download(self) -> Result<Download> {
         let Self { signed_url, ca, bucket, key, object } = self;
         let client = Endpoint { ca, credentials: Credentials::None, ..Endpoint::default() }.client()?;
-        Ok(Download { client, bucket, key, object, signed_url: Some(signed_url) })
+        Ok(Download { client, bucket, key, object, signed_url: Some(signed_url), customer_key: None })
     }
 }
 
@@ -125,7 +128,8 @@ impl Download {
         let url = format!("s3://{}/{}", self.bucket, self.key);
         let request = self.client.get_object().bucket(&self.bucket).key(&self.key).if_match(&self.object.etag);
         let signed_url = self.signed_url.clone();
-        let request = request.range(format!("bytes={}-{}", range.start, range.end - 1)).customize();
+        let request =
+            keyed!(request, self.customer_key).range(format!("bytes={}-{}", range.start, range.end - 1)).customize();
         let request = request.map_request(move |mut request| {
             signed_url.as_deref().map_or(Ok(()), |signed_url| request.set_uri(signed_url)).map(|()| request)
         });

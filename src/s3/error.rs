@@ -30,13 +30,18 @@ pub fn failure<E: ProvideErrorMetadata + Error + 'static>(
     let message = format!("cannot {verb} {url}: {cause}");
     match status(&error) {
         Some(412) => Reason::StoreRejected.failed(format!("{url} has been replaced since this request chose it")),
+        Some(403) if error.code() == Some("RequestTimeTooSkewed") => {
+            Reason::StoreRejected.failed(message).hint("Set this node's clock right, or the store's.")
+        }
         Some(300..=407 | 409..=428 | 430..=499 | 501) if error.code() != Some("RequestTimeout") => {
             Reason::StoreRejected.failed(message)
         }
         None if cause.contains("invalid peer certificate") => Reason::StoreRejected
             .failed(message)
             .hint("Give the store's CA certificate. Certificates are always checked."),
-        None if cause.contains("credential") && !cause.contains("dispatch failure: io error") => {
+        None if cause.contains("credential")
+            && !["io error", "timed out", "timeout"].iter().any(|it| cause.contains(it)) =>
+        {
             Reason::StoreRejected.failed(message).hint("Give S3 keys, or an AWS identity for the pod.")
         }
         _ => Reason::StoreUnavailable.temporary(message),

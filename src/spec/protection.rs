@@ -112,12 +112,14 @@ impl Protection {
     }
 
     /// With a step for the whole of each of the set's groups, if it lists none.
+    ///
+    /// Only the document can widen a step to the cluster: what the bucket holds is not the user's word.
     pub fn full_recover_order(&self, groups: &[&str]) -> Vec<Entry<RecoverStep>> {
-        let filter = Filter { cluster_scoped: true, ..Filter::default() };
-        let whole = |group: &&str| RecoverStep {
-            group: Some(group.to_string()),
-            filter: filter.clone(),
-            ..RecoverStep::default()
+        let whole = |name: &&str| {
+            let captured = work_in(&self.capture_order).find(|group| group.name.eq_ignore_ascii_case(name));
+            let cluster_scoped = captured.is_some_and(|group| group.filter.cluster_scoped);
+            let filter = Filter { cluster_scoped, ..Filter::default() };
+            RecoverStep { group: Some(name.to_string()), filter, ..RecoverStep::default() }
         };
         around(&self.recover_order, groups.iter().map(whole).collect())
     }

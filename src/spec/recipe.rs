@@ -44,6 +44,13 @@ struct Recipe {
 /// Fills in the orders that the Recipe has workflows for.
 pub fn compile(protection: &mut Protection, recipe: &Value, problems: &Problems) {
     let parameters = protection.recipe.take().map(|reference| reference.parameters).unwrap_or_default();
+    let longest =
+        parameters.values().map(|values| values.iter().map(|value| value.len() + 32).sum()).max().unwrap_or(0);
+    if recipe["spec"].to_string().matches('$').count().saturating_mul(longest) > 4 * super::MAX_BYTES {
+        return Fields::new(recipe, problems)
+            .at
+            .problem("with its parameters filled in, it could be past the limit of 4 MiB");
+    }
     let spec = serde_json::json!({"spec": substitute(&recipe["spec"], &parameters)});
     let mut spec = Fields::new(&spec, problems).required("spec").fields();
     spec.accept(&["appType"]);
@@ -51,10 +58,10 @@ pub fn compile(protection: &mut Protection, recipe: &Value, problems: &Problems)
 
     let volumes = Some(spec.get("volumes")).filter(Field::is_set);
     let groups =
-        spec.get("groups").items().into_iter().chain(volumes).map(|field| group(field, protection)).collect_vec();
+        protection::order(&spec.get("groups")).chain(volumes).map(|field| group(field, protection)).collect_vec();
     let ramens = groups.iter().filter(|group| group.is_volumes).map(|group| group.capture.filter.selectors.first());
     protection.ramens_claims.extend(ramens.map(|selector| selector.cloned().unwrap_or_default()));
-    let ops = spec.get("hooks").items().into_iter().flat_map(|field| ops(field, protection)).collect_vec();
+    let ops = protection::order(&spec.get("hooks")).flat_map(|field| ops(field, protection)).collect_vec();
     for name in groups.iter().map(|group| &group.capture.name).chain(ops.iter().map(|op| &op.hook.name)).duplicates() {
         spec.at.problem(format!("'{name}' is defined twice"));
     }
@@ -189,14 +196,14 @@ fn ops(field: Field, protection: &mut Protection) -> Vec<Op> {
         ops.push(op("down", HookAction::ScaleDown, None, Some("up".into())));
         ops.extend([op("up", HookAction::ScaleUp, None, None), op("sync", HookAction::Check(Test::Usual), None, None)]);
     }
-    for mut exec in fields.get("ops").items().into_iter().map(Field::fields) {
+    for mut exec in protection::order(&fields.get("ops")).map(Field::fields) {
         let (name, inverse) = (protection::entry_name(&mut exec), exec.get("inverseOp").text());
         let command = hooks::command(&exec.required("command")).unwrap_or_default();
         let action = HookAction::Exec { container: exec.get("container").name(), command, single_pod };
         ops.push(op(&name, action, Some(&mut exec), inverse));
         exec.finish();
     }
-    for mut check in fields.get("chks").items().into_iter().map(Field::fields) {
+    for mut check in protection::order(&fields.get("chks")).map(Field::fields) {
         let (name, test) = (protection::entry_name(&mut check), check.required("condition").parsed(hooks::parse_test));
         ops.push(op(&name, HookAction::Check(test.unwrap_or(Test::Usual)), Some(&mut check), None));
         check.finish();

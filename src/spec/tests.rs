@@ -58,6 +58,29 @@ fn ordinary_spellings_give_the_same_plan() {
 }
 
 #[test]
+fn json_anchors_and_what_kubectl_prints_give_the_same_plan() {
+    let clean = parse(&ops("{type: Restore, databaseRef: {name: etcd}, timeout: 90s,
+        restore: {fullDBRepository: {name: etcd}, recoveryTimestamp: 2027-01-01T10:00:00Z, keepOldVolumes: true}}"));
+    let restore = json!({"fullDBRepository": {"name": "etcd", "namespace": ""}, "recoveryTimestamp": "2027-01-01T15:30:00+05:30",
+        "keepOldVolumes": "true", "snapshot": "", "encryptionSecret": null});
+    let printed = json!({
+        "apiVersion": "ops.kubedb.com/v1alpha1", "kind": "EtcdOpsRequest", "status": {"phase": "Failed"},
+        "metadata": {"name": "r", "uid": "1", "resourceVersion": "2", "creationTimestamp": null, "annotations": {"a": "{}"}},
+        "spec": {"type": "Restore", "apply": "IfReady", "databaseRef": {"name": "etcd\n"}, "timeout": "1m30s", "restore": restore},
+    });
+    let forms = [
+        printed.to_string(),
+        format!("{printed:#}").replace("  ", "\t"),
+        serde_yaml::to_string(&json!({"apiVersion": "v1", "kind": "List", "items": [printed]})).unwrap(),
+        ops("{<<: {type: Restore, timeout: 1h}, timeout:\t90s, databaseRef: &same {name: etcd},
+            restore: {fullDBRepository: *same, recoveryTimestamp: 2027-01-01 02:00:00-08:00, keepOldVolumes: yes}}"),
+    ];
+    for form in forms {
+        assert_eq!(parse(&form), Ok(clean.clone().unwrap()), "{form}");
+    }
+}
+
+#[test]
 fn all_problems_are_reported_at_once_with_their_paths() {
     let text =
         vrg("{captureOrder: [{name: a, includedResource: [x]}, {name: A, labelSelector: {app: 'a,b', v: 1.10, w: }}],

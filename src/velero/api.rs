@@ -96,6 +96,9 @@ impl Velero {
             Ok(match (status.end(), status.phase.as_str()) {
                 (Some(end), _) => Seen::Ready(end),
                 (None, "" | "New") => Seen::Waiting(format!("{what} (New: Velero is busy, or not running)")),
+                (None, "Queued") => Seen::Waiting(format!(
+                    "{what} (Queued: if no other Backup is at work, Velero's queue is stuck, and a restart frees it)"
+                )),
                 (None, phase) => Seen::Waiting(format!("{what} ({phase}, {done} of {total_items} items)")),
             })
         })

@@ -4,10 +4,16 @@ use std::fmt;
 use std::io::{self, Read};
 
 use flate2::read::MultiGzDecoder;
-use kube::api::{DynamicObject, ObjectMeta};
+use kube::core::{DynamicObject, ObjectMeta};
+
+use crate::unpacking::{Limited, find_in_tar, too_large};
 
 /// Far more than the API server takes for one object.
-const MAX_OBJECT_BYTES: u64 = 64 << 20;
+const MAX_OBJECT_BYTES: u64 = 16 << 20;
+const MAX_OBJECTS: usize = 500_000;
+const MAX_PATH_BYTES: usize = 1024;
+/// Velero stores each object twice, and etcd is not meant for more than 8 GiB.
+const MAX_UNPACKED_BYTES: u64 = 32 << 30;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectId {
@@ -44,26 +50,41 @@ impl fmt::Display for ObjectId {
     }
 }
 
+/// What one of a Backup's compressed files holds.
+pub fn gunzip(source: impl Read) -> impl Read {
+    io::BufReader::with_capacity(1 << 16, Limited::new(MultiGzDecoder::new(source), "it", MAX_UNPACKED_BYTES))
+}
+
 /// Shows `visit` each object of a gzipped tarball, and reads on to its very end, which is where gzip's checksum is.
 pub fn walk(source: &mut dyn Read, mut visit: impl FnMut(ObjectId, Body) -> io::Result<()>) -> io::Result<()> {
-    let mut archive = tar::Archive::new(io::BufReader::with_capacity(1 << 16, MultiGzDecoder::new(source)));
-    for entry in archive.entries()? {
-        let mut entry = entry?;
-        if let Some(id) = object_at(&String::from_utf8_lossy(&entry.path_bytes())) {
-            visit(id, Body(&mut entry))?;
+    let (mut tarball, mut count) = (gunzip(source), 0);
+    find_in_tar(&mut tarball, |path, size, source| {
+        if size > MAX_OBJECT_BYTES {
+            return Err(too_large(path, MAX_OBJECT_BYTES));
         }
-    }
-    io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
+        if let Some(id) = object_at(path)? {
+            count += 1;
+            if count > MAX_OBJECTS {
+                return Err(io::Error::other("it holds more than the limit of 500,000 objects"));
+            }
+            visit(id, Body { source, size })?;
+        }
+        Ok(None::<()>)
+    })?;
+    io::copy(&mut tarball, &mut io::sink()).map(drop)
 }
 
 /// An object's JSON, which is read only if it is asked for.
-pub struct Body<'a>(&'a mut dyn Read);
+pub struct Body<'a> {
+    source: &'a mut dyn Read,
+    size: u64,
+}
 
 impl Body<'_> {
     /// The object, and its size in bytes.
     pub fn parse(self, id: &ObjectId) -> io::Result<(DynamicObject, usize)> {
-        let mut json = Vec::with_capacity(4096);
-        self.0.take(MAX_OBJECT_BYTES).read_to_end(&mut json)?;
+        let mut json = Vec::with_capacity(self.size as usize + 1);
+        self.source.read_to_end(&mut json)?;
         // Serde's message may quote the object, which may be a Secret.
         let object = serde_json::from_slice::<DynamicObject>(&json).ok();
         // The path decides what is selected, so it must not lead to some other object.
@@ -76,14 +97,21 @@ impl Body<'_> {
 }
 
 /// Velero stores every object a second time, one folder deeper, under its version. That copy is passed over.
-fn object_at(path: &str) -> Option<ObjectId> {
-    match path.strip_suffix(".json")?.split('/').collect::<Vec<_>>()[..] {
-        ["resources", type_name, "namespaces", namespace, name] => {
-            Some(ObjectId::new(type_name, Some(namespace), name))
-        }
-        ["resources", type_name, "cluster", name] => Some(ObjectId::new(type_name, None, name)),
+fn object_at(path: &str) -> io::Result<Option<ObjectId>> {
+    let parts: Vec<_> = path.trim_end_matches('/').split('/').collect();
+    // Velero would unpack such a file to a place where we have not seen it. No object's name has a percent sign.
+    if path.len() > MAX_PATH_BYTES || parts.iter().any(|part| matches!(*part, "" | "." | "..") || part.contains('%')) {
+        return Err(io::Error::other(format!("Velero writes no such path as {path:.200}")));
+    }
+    Ok(match parts[..] {
+        ["resources", type_name, "namespaces", namespace, file] => Some((type_name, Some(namespace), file)),
+        ["resources", type_name, "cluster", file] => Some((type_name, None, file)),
         _ => None,
     }
+    // Velero restores a file there whatever its ending.
+    .map(|(type_name, namespace, file)| {
+        ObjectId::new(type_name, namespace, file.strip_suffix(".json").unwrap_or(file))
+    }))
 }
 
 #[cfg(test)]

@@ -78,9 +78,9 @@ impl HasHooks for Choices {
 }
 
 impl Choices {
-    fn accept(&mut self, index: usize, backup: StoredBackup) {
+    fn accept(&mut self, index: usize, backup: StoredBackup, now: Timestamp) {
         self.taken.insert(index, backup);
-        self.time = Some(s3::now());
+        self.time = Some(now);
     }
 }
 

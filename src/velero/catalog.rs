@@ -93,7 +93,6 @@ fn is_built_in(group: &str) -> bool {
 fn unknown(types: &[ResourceType], name: &str) -> Failure {
     let known = types.iter().flat_map(|known| [known.name(), known.kind.clone()]).collect_vec();
     let nearest = names::nearest(name, known.iter().map(String::as_str)).unwrap_or_default();
-
     Reason::UnknownType.refused(format!("'{name}' matches no type; the nearest is {nearest}"))
 }
 

@@ -136,10 +136,7 @@ impl<'a> Finder<'a> {
 }
 
 fn condition<'a>(status: &'a Value, name: &str) -> Option<&'a Value> {
-    status["conditions"]
-        .as_array()?
-        .iter()
-        .find(|it| it["type"].as_str().is_some_and(|has| has.eq_ignore_ascii_case(name)))
+    k8s::conditions(status).find(|it| it["type"].as_str().is_some_and(|has| has.eq_ignore_ascii_case(name)))
 }
 
 fn readiness(type_name: &str, test: &Test, object: &DynamicObject) -> Readiness {

@@ -9,6 +9,7 @@ use super::archive::ObjectId;
 use super::catalog::{CLAIMS, DEFINITIONS, JOBS, NAMESPACES, PODS};
 use super::hooks::REPLICAS_BEFORE;
 use super::labels::Labels;
+use crate::k8s;
 
 pub const JOB_UID_LABELS: [&str; 2] = ["batch.kubernetes.io/controller-uid", "controller-uid"];
 
@@ -38,6 +39,7 @@ pub struct Item {
     pub digest: u128,
     pub size: usize,
     pub nature: Nature,
+    pub is_applied: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -68,12 +70,18 @@ impl Item {
         let version =
             object.types.as_ref().and_then(|types| types.api_version.rsplit('/').next()).unwrap_or_default().into();
         let (labels, owners) = (object.metadata.labels.clone().into(), object.owner_references().into());
-        Self { version, labels, owners, size, nature: nature(&id, &object), digest: digest(&id.type_name, object), id }
+        let (nature, is_applied) = (nature(&id, &object), is_applied(&object));
+        Self { version, labels, owners, size, nature, is_applied, digest: digest(&id.type_name, object), id }
     }
 
     pub fn controller(&self) -> Option<&OwnerReference> {
         self.owners.iter().find(|owner| owner.controller == Some(true))
     }
+}
+
+/// Whether someone applies it on the server side.
+fn is_applied(object: &DynamicObject) -> bool {
+    object.managed_fields().iter().any(|manager| manager.operation.as_deref() == Some("Apply"))
 }
 
 /// What every namespace has, whatever is restored into it.
@@ -83,13 +91,7 @@ pub fn comes_with_a_namespace(id: &ObjectId) -> bool {
 
 fn nature(id: &ObjectId, object: &DynamicObject) -> Nature {
     let (spec, status) = (&object.data["spec"], &object.data["status"]);
-    let has = |condition: &str| {
-        status["conditions"]
-            .as_array()
-            .into_iter()
-            .flatten()
-            .any(|it| it["type"] == condition && it["status"] == "True")
-    };
+    let has = |condition: &str| k8s::conditions(status).any(|it| it["type"] == condition && it["status"] == "True");
     let is_ours = || {
         object.annotations().contains_key("stepback.dev/request-id")
             || spec.to_string().contains(r#""name":"STEPBACK_"#)

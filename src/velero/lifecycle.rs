@@ -8,7 +8,7 @@ use super::api::BACKUP;
 use super::location::Location;
 use super::{Velero, stored};
 use crate::engine::Request;
-use crate::failure::{Result, some_of};
+use crate::failure::{Reason, Result, some_of};
 use crate::k8s::{self, Kind, Seen};
 
 const DELETION: Kind = Kind::new("velero.io", "v1", "DeleteBackupRequest", "deletebackuprequests");
@@ -24,10 +24,17 @@ impl Velero {
     /// Does what Velero's sync would do within a minute or two. `None` if the Backup is not in the bucket.
     pub(super) async fn import(&self, location: &Location, name: &str) -> Result<Option<DynamicObject>> {
         let Some(stored) = stored::metadata(&location.bucket, name).await? else { return Ok(None) };
+        if !stored.data["spec"].is_object() {
+            return Err(Reason::SetDamaged.failed(format!("the stored metadata of the Backup {name} has no spec")));
+        }
         let mut backup = anew(&BACKUP, stored);
         backup.metadata.name = Some(name.to_owned());
         backup.labels_mut().insert("velero.io/storage-location".into(), location.name.clone());
         backup.data["spec"]["storageLocation"] = json!(location.name);
+        // Velero would carry out one that has not ended, with whatever hooks and namespaces it names.
+        if !matches!(backup.data["status"]["phase"].as_str(), Some("Completed" | "PartiallyFailed")) {
+            backup.data["status"] = json!({"phase": "Failed"});
+        }
         // Velero deletes an expired Backup from the bucket the moment that it sees one.
         backup.data["status"]["expiration"].take();
         k8s::create_own(&self.api(&BACKUP), &backup).await.map(Some)
@@ -35,7 +42,9 @@ impl Velero {
 
     /// Without these, a Restore brings pods back with empty volumes.
     pub(super) async fn import_pod_volumes(&self, backup: &DynamicObject, stored: &[DynamicObject]) -> Result<()> {
-        for stored in stored {
+        for stored in
+            stored.iter().filter(|it| it.data["status"]["phase"] == "Completed" && it.data["spec"].is_object())
+        {
             let mut volume = anew(&POD_VOLUME, stored.clone());
             volume.labels_mut().insert("velero.io/backup-uid".into(), k8s::uid_of(backup));
             volume.owner_references_mut().extend(kube::Resource::controller_owner_ref(backup, &BACKUP.resource()));

@@ -11,8 +11,7 @@ use super::Velero;
 use super::api::LOCATION;
 use crate::failure::{Failure, Reason, Result, some_of};
 use crate::k8s::{self, SecretData, Seen};
-use crate::s3::{Address, Bucket, Credentials, Encryption, Endpoint};
-use crate::spec::parse_flag;
+use crate::s3::{Address, Bucket, Credentials, Endpoint, Settings};
 
 #[derive(Clone)]
 pub struct Location {
@@ -100,10 +99,16 @@ impl Velero {
             let other = unusable(format!("the storage location {name} has the provider {}, not S3", spec.provider));
             return Err(other.hint("Name a location whose provider is aws with --storage-location."));
         }
-        if config("customerKeyEncryptionFile").or(config("customerKeyEncryptionSecret")).is_some() {
-            return Err(unusable(format!(
-                "the storage location {name} encrypts with a customer key, which is not supported"
-            )));
+        let customer_key = match (config("customerKeyEncryptionSecret"), config("customerKeyEncryptionFile")) {
+            (Some(reference), _) => {
+                let (secret, key) = reference.split_once('/').unwrap_or((&reference, ""));
+                Some(SecretData::require(&self.cluster.api(&self.namespace), secret).await?.bytes(key).to_vec())
+            }
+            (_, path) => path.map(|path| velero_file(&name, &path)).transpose()?,
+        };
+        let customer_key = customer_key.map(|key| key.first_chunk().copied());
+        if customer_key == Some(None) {
+            return Err(unusable(format!("the customer key of the storage location {name} does not have 32 bytes")));
         }
 
         let storage = &spec.object_storage;
@@ -113,6 +118,9 @@ impl Velero {
         };
         let file = match &spec.credential {
             Some(reference) => Some(self.secret_value(reference).await?),
+            None if let Some(path) = config("credentialsFile") => {
+                Some(String::from_utf8_lossy(&velero_file(&name, &path)?).into_owned())
+            }
             // Where `velero install` and OADP keep the server's own credentials.
             None => {
                 let installed = SecretData::read(&self.cluster.api(&self.namespace), "cloud-credentials").await?;
@@ -122,13 +130,20 @@ impl Velero {
         let endpoint = Endpoint {
             url: config("s3Url"),
             region: config("region"),
-            path_style: config("s3ForcePathStyle").is_some_and(|value| parse_flag(&value) == Ok(true)),
+            path_style: config("s3ForcePathStyle")
+                .is_some_and(|value| matches!(&*value.to_lowercase(), "true" | "t" | "1")),
             ca: ca.filter(|pem| !pem.is_empty()),
             credentials: file
                 .map_or(Credentials::Ambient, |text| Credentials::File { text, profile: config("profile") }),
         };
-        let encryption = Encryption { algorithm: config("serverSideEncryption"), kms_key: config("kmsKeyId") };
-        let bucket = Bucket::open(Address::new(&storage.bucket, &storage.prefix), endpoint, encryption)?;
+        let settings = Settings {
+            encryption: config("serverSideEncryption"),
+            kms_key: config("kmsKeyId"),
+            customer_key: customer_key.flatten(),
+            tags: config("tagging"),
+            checksum: config("checksumAlgorithm"),
+        };
+        let bucket = Bucket::open(Address::new(&storage.bucket, &storage.prefix), endpoint, settings).await?;
         Ok(Location { name, read_only: spec.access_mode.as_deref() == Some("ReadOnly"), bucket })
     }
 
@@ -136,6 +151,14 @@ impl Velero {
         let secret = SecretData::require(&self.cluster.api(&self.namespace), name).await?;
         secret.text(key).ok_or_else(|| unusable(format!("the Secret {}/{name} has no key {key}", self.namespace)))
     }
+}
+
+/// A file that the location names by its path in Velero's pod.
+fn velero_file(location: &str, path: &str) -> Result<Vec<u8>> {
+    std::fs::read(path).map_err(|error| {
+        let missing = unusable(format!("the storage location {location} needs the file {path}: {error}"));
+        missing.hint("Mount it at the same path as in Velero's pod, or have the location name a Secret instead.")
+    })
 }
 
 fn unusable(message: String) -> Failure {

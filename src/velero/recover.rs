@@ -32,7 +32,7 @@ use self::volumes::VolumePlan;
 use super::gates::Finder;
 use super::hooks::{HasHooks, HookState, Hooks};
 use super::{Application, SetChoice, Velero};
-use crate::engine::{Journal, Operation, Plan, Request, Step, Summary};
+use crate::engine::{Journal, Operation, Phase, Plan, Request, Step, Summary};
 use crate::failure::{Reason, Result};
 use crate::k8s::ResourceType;
 use crate::spec::{Entry, Gate, Protection, RecoverStep, work_in};
@@ -262,7 +262,7 @@ impl Operation for Recover {
         choices.books.add_to(choices.summary.clone(), &choices.steps)
     }
 
-    async fn is_void(&self, choices: &Choices) -> Result<bool> {
+    async fn is_void(&self, choices: &Choices, _: Phase) -> Result<bool> {
         Ok(choices.namespace_uid.is_some() && self.namespace_uid().await? != choices.namespace_uid)
     }
 

@@ -1,7 +1,7 @@
 //! `release`: lets captures go on although a recovery has not finished.
 
 use super::{Application, Velero, recover};
-use crate::engine::{Journal, Operation, Plan, Request, Step, Summary};
+use crate::engine::{Journal, Operation, Phase, Plan, Request, Step, Summary};
 use crate::failure::{Result, some_of};
 
 pub struct Release {
@@ -46,8 +46,8 @@ impl Operation for Release {
     }
 
     /// What holds the target is asked anew each time.
-    async fn is_void(&self, _: &Vec<Request>) -> Result<bool> {
-        Ok(true)
+    async fn is_void(&self, _: &Vec<Request>, phase: Phase) -> Result<bool> {
+        Ok(phase == Phase::Succeeded)
     }
 
     fn takes_over(&self, _: &Request) -> bool {

@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::{self, Read};
 
-use flate2::read::MultiGzDecoder;
 use futures::future::try_join_all;
 use itertools::Itertools;
 use kube::api::DynamicObject;
@@ -18,11 +17,12 @@ use crate::engine::{Meter, Progress};
 use crate::failure::{Failure, Reason, Result, some_of};
 use crate::k8s::{ResourceType, mark_on};
 use crate::s3::{Bucket, Object};
+use crate::unpacking::Limited;
 
 const TARBALL: &str = ".tar.gz";
 const METADATA: &str = "velero-backup.json";
 /// Of a list or a results file, unpacked.
-const MAX_JSON_BYTES: u64 = 256 << 20;
+const MAX_JSON_BYTES: u64 = 64 << 20;
 
 /// How much of a Backup to look into. Every byte is hashed at each depth.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -64,7 +64,7 @@ impl Reading {
             "-podvolumebackups.json.gz" => self.pod_volumes = unpack_json::<Option<_>>(source)?.unwrap_or_default(),
             "-volumeinfo.json.gz" => self.volumes = unpack_json::<Option<_>>(source)?.unwrap_or_default(),
             // Some stores keep the framing of an upload as if it were data.
-            _ if role.ends_with(".gz") => _ = io::copy(&mut MultiGzDecoder::new(source), &mut io::sink())?,
+            _ if role.ends_with(".gz") => _ = io::copy(&mut archive::gunzip(source), &mut io::sink())?,
             _ => {}
         }
         Ok(())
@@ -88,10 +88,10 @@ impl Reading {
 #[derive(Default, Deserialize)]
 pub struct ResourceList(BTreeMap<String, Vec<String>>);
 
-/// The warnings or the errors of a Backup or Restore.
+/// The errors of a Backup or Restore.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Findings {
+pub struct Errors {
     velero: Vec<String>,
     cluster: Vec<String>,
     namespaces: BTreeMap<String, Vec<String>>,
@@ -99,12 +99,11 @@ pub struct Findings {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Results {
-    pub errors: Findings,
-    pub warnings: Findings,
+struct Results {
+    errors: Errors,
 }
 
-impl Findings {
+impl Errors {
     pub fn lines(&self) -> impl Iterator<Item = &str> {
         self.velero.iter().chain(&self.cluster).chain(self.namespaces.values().flatten()).map(|line| line.trim())
     }
@@ -139,12 +138,16 @@ pub async fn metadata(bucket: &Bucket, backup: &str) -> Result<Option<DynamicObj
     bucket.get_json(&format!("{}{METADATA}", folder(backup))).await
 }
 
-pub async fn backup_results(bucket: &Bucket, name: &str) -> Result<Results> {
-    Ok(gzipped_json(bucket, &format!("backups/{name}/{name}-results.gz")).await?.unwrap_or_default())
+pub async fn backup_errors(bucket: &Bucket, name: &str) -> Result<Errors> {
+    errors_in(bucket, &format!("backups/{name}/{name}-results.gz")).await
 }
 
-pub async fn restore_results(bucket: &Bucket, name: &str) -> Result<Results> {
-    Ok(gzipped_json(bucket, &format!("restores/{name}/restore-{name}-results.gz")).await?.unwrap_or_default())
+pub async fn restore_errors(bucket: &Bucket, name: &str) -> Result<Errors> {
+    errors_in(bucket, &format!("restores/{name}/restore-{name}-results.gz")).await
+}
+
+async fn errors_in(bucket: &Bucket, path: &str) -> Result<Errors> {
+    Ok(gzipped_json::<Results>(bucket, path).await?.unwrap_or_default().errors)
 }
 
 pub async fn restore_list(bucket: &Bucket, name: &str) -> Result<Option<ResourceList>> {
@@ -158,15 +161,15 @@ async fn gzipped_json<T: DeserializeOwned + Send + 'static>(bucket: &Bucket, pat
 }
 
 fn unpack_json<T: DeserializeOwned>(source: &mut dyn Read) -> io::Result<T> {
-    Ok(serde_json::from_reader(io::BufReader::new(MultiGzDecoder::new(source).take(MAX_JSON_BYTES)))?)
+    Ok(serde_json::from_reader(io::BufReader::new(Limited::new(archive::gunzip(source), "it", MAX_JSON_BYTES)))?)
 }
 
 /// The files of a Backup, found by listing, as Velero's sync finds them.
-pub async fn list(bucket: &Bucket, backup: &str) -> Result<Vec<Object>> {
+async fn list(bucket: &Bucket, backup: &str) -> Result<Vec<Object>> {
     bucket.list(&folder(backup)).await
 }
 
-pub async fn read(bucket: &Bucket, backup: &str, files: &[Object], depth: Depth, meter: &Meter) -> Result<Reading> {
+async fn read(bucket: &Bucket, backup: &str, files: &[Object], depth: Depth, meter: &Meter) -> Result<Reading> {
     let read_file = async |file: &Object| {
         let name = file.path.strip_prefix(&folder(backup)).unwrap_or(&file.path).to_owned();
         let role = name.strip_prefix(backup).unwrap_or(&name).to_owned();

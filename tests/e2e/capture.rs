@@ -198,11 +198,7 @@ async fn one_changed_byte_fails_verify_and_refuses_recover() {
     let lab = Lab::with_shop("damage").await;
     let capture = lab.run("capture", &vrg(THREE_GROUPS));
     capture.clone().id("one").cli().await.succeeded();
-    let from_the_bucket_alone = |operation| {
-        let keys =
-            lab.run(operation, "").env("AWS_ACCESS_KEY_ID", "lab-access").env("AWS_SECRET_ACCESS_KEY", "lab-secret");
-        keys.env("AWS_ENDPOINT_URL", S3).env("KUBECONFIG", "/nowhere").option("repository", "s3://velero/lab")
-    };
+    let from_the_bucket_alone = |operation| lab.run(operation, "").on_bucket(S3, "s3://velero/lab");
     from_the_bucket_alone("verify").cli().await.succeeded();
     assert_eq!(from_the_bucket_alone("list").cli().await.succeeded().json["sets"][0]["groups"][2]["name"], "rest");
 

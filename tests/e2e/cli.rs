@@ -4,12 +4,14 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use crate::lab::read;
+use crate::lab::run::MEMORY_LIMIT;
 use crate::lab::shop::{THREE_GROUPS, vrg};
 
-/// The exit code and the report.
+/// The exit code and the report, under limits on memory and processor time.
 fn stepback(arguments: &str, input: &[u8]) -> (i32, String) {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_stepback"));
+    let mut command = Command::new("/usr/bin/prlimit");
     command
+        .args([MEMORY_LIMIT, "--cpu=20", env!("CARGO_BIN_EXE_stepback")])
         .args(arguments.split_whitespace())
         .env_clear()
         .env("KUBECONFIG", "/nowhere")
@@ -48,7 +50,7 @@ fn bad_input_is_refused_with_its_cause_and_the_next_step() {
     assert_refused("validate -f /nowhere.yaml", b"", "No such file");
     assert_refused("validate -f /dev/zero", b"", "larger than the limit");
     assert_refused("validate -f -", b"\xff\xfek\0i\0", "UTF-8");
-    assert_refused("validate -f -", b"kind: x\n\tspec: y", "line 2");
+    assert_refused("validate -f -", b"kind: x\nspec:\n\tname: y", "indented with a tab");
     assert_refused("validate -f -", shop.replace("name: rest", "name: Config").as_bytes(), "captureOrder[2].name");
     assert_refused(
         "capture -f -",
@@ -57,6 +59,25 @@ fn bad_input_is_refused_with_its_cause_and_the_next_step() {
     );
     assert_refused("capture -f - --into-namespace x", shop.as_bytes(), "only for recover");
     assert_refused("capture -f -", shop.as_bytes(), "KUBECONFIG");
+}
+
+#[test]
+fn a_document_past_a_limit_is_refused_within_little_memory_and_time() {
+    let refused = |text: String, cause| assert_refused("validate -f -", text.as_bytes(), cause);
+    let aliases = |anchored: String| format!("a: &a {anchored}\nb: [{}]", "*a,".repeat(100_000));
+    refused("[".repeat(1 << 20), "recursion limit");
+    refused("- ".repeat(1 << 19), "recursion limit");
+    refused(aliases(format!("[{}]", "{x: 1},".repeat(50_000))), "200,000 values");
+    refused(aliases("x".repeat(500_000)), "4 MiB");
+    refused(vrg(&format!("captureOrder: [{}]", "{name: a},".repeat(50_000))), "the limit is 200");
+    let parameter = vrg(&format!("{{recipeRef: {{name: r}}, recipeParameters: {{a: {}}}}}", "x".repeat(500_000)));
+    refused(
+        format!(
+            "{parameter}\n---\n{{kind: Recipe, metadata: {{name: r}}, spec: {{appType: {}}}}}",
+            "$a ".repeat(99_999)
+        ),
+        "4 MiB",
+    );
 }
 
 #[test]

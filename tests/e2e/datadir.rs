@@ -2,7 +2,6 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
-use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::Duration;
 
 use etcd_client::{Client, CompactionOptions, GetOptions, MemberAddOptions, PutOptions, Txn, TxnOp};
@@ -15,18 +14,10 @@ use stepback::failure::Reason;
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
-use crate::lab::{eventually, sh};
+use crate::lab::{eventually, free_port, sh};
 
 const VERSIONS: [&str; 3] = ["3.5", "3.6", "3.7"];
 const TOKEN: &str = "token";
-
-/// Below the range from which the kernel picks, in the lab's own network.
-pub fn free_port() -> u16 {
-    static NEXT: AtomicU16 = AtomicU16::new(20_000);
-    std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::Relaxed))
-        .find(|port| std::net::TcpListener::bind(("0.0.0.0", *port)).is_ok())
-        .unwrap()
-}
 
 fn tool(version: &str, name: &str) -> Command {
     Command::new(PathBuf::from(std::env::var("LAB_BIN").unwrap()).join(format!("etcd-{version}/{name}")))

@@ -250,7 +250,7 @@ async fn an_api_server_and_its_informer_see_the_snapshot_without_a_restart() {
     let service = "{apiVersion: v1, kind: Service, metadata: {name: client}, spec: {selector: {app: etcd}, ports: [{port: 2379}]}}";
     etcd.lab.apply(service).await;
     let store = etcd.lab.get("services", "client").await["spec"]["clusterIP"].clone();
-    let port = crate::datadir::free_port();
+    let port = crate::lab::free_port();
     let flags = format!(
         "--etcd-servers http://{}:2379 --secure-port {port} --advertise-address {NODE} --tls-cert-file api.crt \
          --tls-private-key-file api.key --token-auth-file tokens.csv --service-account-key-file sa.key \

@@ -8,55 +8,20 @@ use crate::lab::eventually;
 use crate::lab::kills::{kill_in_every_step, stop_in};
 use crate::lab::proxy::Proxy;
 
-/// Stops a new restore in each of these steps in turn, and rolls it back.
-async fn roll_back_from(etcd: &Etcd, steps: impl Fn(&[&str]) -> std::ops::Range<usize>) {
-    let (_, keys) = etcd.snapshot_and_damage().await;
-    let plan = etcd.restore("plan", "").option("dry-run", "true").cli().await.planned();
-    let (all, mut before) = (plan.steps(), etcd.setup().await);
-    let started = position(&all, "EtcdRestorePetSetRestored");
-    for index in steps(&all) {
-        let restore = etcd.restore(&format!("in-{index}"), "");
-        stop_in(&restore, all[index]).await;
-        let report = restore.to("etcd-rollback").cli().await.succeeded();
-        etcd.assert_holds(&keys).await;
-        etcd.assert_tidy(&report.json["keptVolumes"]).await;
-
-        let after = etcd.setup().await;
-        if index >= started {
-            // Clients may have seen the restore, so the keys come back on copies, and every other volume is kept.
-            assert!(report.json["keptVolumes"].as_array().unwrap().len() > etcd.size, "{}", report.log);
-            assert!(after.claims.values().all(|(_, policy)| policy == "Delete"));
-            before.claims.clone_from(&after.claims);
-            restore.to("release").cli().await.succeeded();
-            etcd.assert_tidy(&Value::Null).await;
-        }
-        assert_eq!(after, before, "after {}", all[index]);
-        restore.cli().await.already_done().says("rolled back");
-    }
-}
-
-fn position(steps: &[&str], step: &str) -> usize {
-    steps.iter().position(|id| *id == step).unwrap()
-}
-
 #[tokio::test]
-async fn from_every_step_before_the_new_cluster_starts() {
-    let etcd = Etcd::start("rollback-early", "config-map", 2).await;
-    roll_back_from(&etcd, |steps| 0..position(steps, "EtcdRestorePetSetRestored")).await;
-    etcd.lab.finish().await;
-}
-
-#[tokio::test]
-async fn from_every_step_after_it_has_started() {
-    let etcd = Etcd::start("rollback-late", "config-map", 2).await;
-    roll_back_from(&etcd, |steps| {
-        position(steps, "EtcdRestorePetSetRestored")..position(steps, "EtcdRestoreVolumesReclaimed")
-    })
-    .await;
+async fn once_the_old_volumes_have_gone_it_is_refused_and_a_rolled_back_restore_never_acts_again() {
+    let etcd = Etcd::start("rollback-late", "config-map", 1).await;
+    let (good, damaged) = etcd.snapshot_and_damage().await;
+    let first = etcd.restore("first", "");
+    stop_in(&first, "EtcdRestoreSingleMemberHealthy").await;
+    first.to("etcd-rollback").cli().await.succeeded();
+    first.cli().await.already_done().says("rolled back");
+    etcd.assert_holds(&damaged).await;
 
     let restore = etcd.restore("whole", "");
     restore.cli().await.succeeded();
     restore.to("etcd-rollback").cli().await.refused("TargetChanged").says("keepOldVolumes");
+    etcd.assert_holds(&good).await;
     etcd.lab.finish().await;
 }
 

@@ -13,7 +13,7 @@ use crate::lab::{eventually, text};
 const SNAPSHOTS: &str = "snapshots.storage.kubestash.com";
 
 /// Stores the database's keys as they are, as a successful full Snapshot but for what `change` does to it.
-async fn stash(etcd: &Etcd, name: &str, hour: u32, change: impl Fn(&mut Value)) {
+pub async fn stash(etcd: &Etcd, name: &str, hour: u32, change: impl Fn(&mut Value)) {
     let (mut stream, mut bytes) = (etcd.client(0).await.unwrap().snapshot().await.unwrap(), Vec::new());
     while let Some(message) = stream.message().await.unwrap() {
         bytes.extend(message.blob());
@@ -32,7 +32,7 @@ async fn stash(etcd: &Etcd, name: &str, hour: u32, change: impl Fn(&mut Value)) 
     etcd.lab.set_status(SNAPSHOTS, name, json!({"status": snapshot["status"]})).await;
 }
 
-fn from_kubestash(etcd: &Etcd, name: &str, more: &str) -> Run {
+pub fn from_kubestash(etcd: &Etcd, name: &str, more: &str) -> Run {
     let restore = format!(
         "type: Restore, restore: {{fullDBRepository: {{name: etcd-full}}, encryptionSecret: {{name: backup-key}}, {more}}}"
     );

@@ -7,8 +7,10 @@ pub mod proxy;
 pub mod run;
 pub mod shop;
 pub mod standins;
+pub mod store;
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU16, Ordering};
 use std::time::{Duration, Instant};
 
 use aws_sdk_s3::config::{BehaviorVersion, Credentials, Region};
@@ -37,6 +39,24 @@ pub async fn config() -> Config {
     let mut config = Config::from_custom_kubeconfig(kubeconfig(), &KubeConfigOptions::default()).await.unwrap();
     config.proxy_url = None;
     config
+}
+
+pub fn s3_client(url: &str) -> aws_sdk_s3::Client {
+    let config = aws_sdk_s3::Config::builder()
+        .behavior_version(BehaviorVersion::latest())
+        .endpoint_url(url)
+        .force_path_style(true)
+        .region(Region::new("us-east-1"))
+        .credentials_provider(Credentials::new("lab-access", "lab-secret", None, None, "lab"));
+    aws_sdk_s3::Client::from_conf(config.build())
+}
+
+/// Below the range from which the kernel picks, in the lab's own network.
+pub fn free_port() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(20_000);
+    std::iter::repeat_with(|| NEXT.fetch_add(1, Ordering::Relaxed))
+        .find(|port| std::net::TcpListener::bind(("0.0.0.0", *port)).is_ok())
+        .unwrap()
 }
 
 pub fn project(path: &str) -> PathBuf {
@@ -97,23 +117,20 @@ pub struct Lab {
     pub velero: String,
     /// Of Velero's storage location.
     pub prefix: String,
+    /// Empty for the default one.
+    pub location: String,
     pub s3: aws_sdk_s3::Client,
 }
 
 impl Lab {
     pub async fn new(name: &str) -> Self {
-        let s3 = aws_sdk_s3::Config::builder()
-            .behavior_version(BehaviorVersion::latest())
-            .endpoint_url(S3)
-            .force_path_style(true)
-            .region(Region::new("us-east-1"))
-            .credentials_provider(Credentials::new("lab-access", "lab-secret", None, None, "lab"));
         let lab = Self {
             client: Client::try_from(config().await).unwrap(),
             namespace: format!("{name}-{}", &stepback::names::random()[..5]),
             velero: "velero".into(),
             prefix: "lab".into(),
-            s3: aws_sdk_s3::Client::from_conf(s3.build()),
+            location: String::new(),
+            s3: s3_client(S3),
         };
         lab.create_namespace().await;
         lab
@@ -148,6 +165,23 @@ impl Lab {
             .await;
     }
 
+    /// Gives the shared Velero a storage location for this test alone: the default one, with `changes` to its spec.
+    pub async fn own_location(&mut self, changes: Value) {
+        (self.location, self.prefix) = (self.namespace.clone(), self.namespace.clone());
+        let config = json!({"region": "us-east-1", "s3ForcePathStyle": "true", "s3Url": S3});
+        let storage = json!({"bucket": "velero", "prefix": self.prefix});
+        let mut spec = json!({"provider": "aws", "backupSyncPeriod": "0s", "config": config, "objectStorage": storage});
+        for (field, change) in changes.as_object().unwrap() {
+            match change.as_object() {
+                Some(fields) => fields.iter().for_each(|(key, value)| spec[field][key] = value.clone()),
+                None => spec[field] = change.clone(),
+            }
+        }
+        let velero = self.at(&self.velero);
+        velero.remove("backupstoragelocations", &self.location).await;
+        velero.apply_json(json!({"apiVersion": "velero.io/v1", "kind": "BackupStorageLocation", "metadata": {"name": self.location}, "spec": spec})).await;
+    }
+
     async fn remove_velero(&self) {
         let velero = self.at(&self.velero);
         velero.delete("deployments", "velero").await;
@@ -171,6 +205,8 @@ impl Lab {
     pub async fn finish(self) {
         if self.velero != "velero" {
             self.remove_velero().await;
+        } else if !self.location.is_empty() {
+            self.at(&self.velero).delete("backupstoragelocations", &self.location).await;
         }
         for resource in
             ["namespaces", "clusterrolebindings", "clusterroles", "customresourcedefinitions", "storageclasses"]

@@ -8,7 +8,7 @@ use crate::lab::{Lab, NODE, eventually, project, sh, text};
 
 #[tokio::test]
 async fn a_run_is_seen_in_events_its_last_message_and_debians_pushgateway() {
-    let (lab, address) = (Lab::with_shop("seen").await, format!("{NODE}:{}", crate::datadir::free_port()));
+    let (lab, address) = (Lab::with_shop("seen").await, format!("{NODE}:{}", crate::lab::free_port()));
     let mut gateway = Command::new("prometheus-pushgateway");
     let _gateway = gateway
         .args(["--web.listen-address", &address, "--persistence.file=", "--log.level=error"])

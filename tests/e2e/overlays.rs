@@ -7,7 +7,8 @@ use crate::lab::etcd::{Etcd, Pki};
 use crate::lab::overlay::Checkout;
 use crate::lab::proxy::Proxy;
 use crate::lab::shop::{THREE_GROUPS, vrg};
-use crate::lab::{Lab, NODE, eventually, name, project, read, sh, text};
+use crate::lab::store::Store;
+use crate::lab::{Lab, eventually, name, project, read, sh, text};
 
 #[tokio::test]
 async fn the_cron_job_ticks_by_itself_and_the_recover_overlay_brings_its_set_back() {
@@ -34,24 +35,9 @@ async fn the_cron_job_ticks_by_itself_and_the_recover_overlay_brings_its_set_bac
 #[tokio::test]
 async fn snapshots_and_a_restore_through_a_store_with_a_private_ca() {
     let etcd = Etcd::start("private-ca", "guide", 1).await;
-    let (pki, store, port) = (Pki::new("unused").await, tempfile::tempdir().unwrap(), crate::datadir::free_port());
-    std::fs::create_dir_all(store.path().join("data/etcd")).unwrap();
-    std::fs::write(store.path().join("public.crt"), &pki.0["server.crt"]).unwrap();
-    std::fs::write(store.path().join("private.key"), &pki.0["server.key"]).unwrap();
-    let mut minio = Command::new("minio");
-    minio
-        .args(["server", "--quiet", "--certs-dir", ".", "--address", &format!("{NODE}:{port}"), "data"])
-        .current_dir(&store);
-    let keys = [
-        ("MINIO_ROOT_USER", "lab-access"),
-        ("MINIO_ROOT_PASSWORD", "lab-secret"),
-        ("MINIO_UPDATE", "off"),
-        ("MINIO_BROWSER", "off"),
-    ];
-    let _minio = minio.envs(keys).kill_on_drop(true).spawn().unwrap();
-    etcd.lab
-        .patch("secrets", "backups", json!({"stringData": {"AWS_ENDPOINT_URL": format!("https://{NODE}:{port}")}}))
-        .await;
+    let pki = Pki::new("unused").await;
+    let store = Store::strict_minio(&pki).await;
+    etcd.lab.patch("secrets", "backups", json!({"stringData": {"AWS_ENDPOINT_URL": store.url}})).await;
     etcd.snapshot().cli().await.refused("StoreRejected").says("CA certificate");
 
     let checkout = Checkout::new(&etcd.lab);

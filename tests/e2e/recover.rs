@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::lab::kills::kill_in_every_step;
 use crate::lab::proxy::Proxy;
 use crate::lab::shop::{SHOP, THREE_GROUPS, definition, vrg};
-use crate::lab::{Lab, S3, name, project, read, sh, state, text};
+use crate::lab::{Lab, S3, eventually, name, project, read, sh, state, text};
 
 const CPD_APPLICATION: &str = "
 apiVersion: v1
@@ -250,7 +250,7 @@ async fn into_another_namespace_leaves_the_original_alone() {
 
 /// The two clusters' networks are apart, so the second one's S3 server is given the bucket's files.
 #[tokio::test]
-async fn a_second_empty_cluster_needs_nothing_but_the_bucket() {
+async fn a_second_empty_cluster_needs_nothing_but_the_bucket_even_if_its_api_server_restarts() {
     struct Cluster(tempfile::TempDir);
     impl Cluster {
         fn run(&self, script: &str) -> std::process::Command {
@@ -281,19 +281,18 @@ async fn a_second_empty_cluster_needs_nothing_but_the_bucket() {
 
     let document = second.0.path().join("request.yaml");
     std::fs::write(&document, vrg(THREE_GROUPS)).unwrap();
-    run(
-        "cluster",
-        &[
-            "exec",
-            env!("CARGO_BIN_EXE_stepback"),
-            "recover",
-            "--namespace",
-            &lab.namespace,
-            "-f",
-            document.to_str().unwrap(),
-        ],
-    )
-    .await;
+    // With Velero stopped, the recovery is waiting in a watch when the API server is killed.
+    let velero = async |words: &str| run("cluster", &["exec", "sh", "-c", &format!("kubectl -n velero {words}")]).await;
+    velero("scale deployment/velero --replicas 0 && kubectl -n velero wait --for delete pod --all --timeout 2m").await;
+    let words =
+        ["exec", env!("CARGO_BIN_EXE_stepback"), "recover", "-n", &lab.namespace, "-f", document.to_str().unwrap()];
+    let restart = async {
+        eventually("the import", async || velero("get backups -o name").await.contains("foundation").then_some(()))
+            .await;
+        run("cluster", &["restart-api"]).await;
+        velero("version; until kubectl -n velero scale deployment/velero --replicas 1; do sleep 1; done").await;
+    };
+    tokio::join!(run("cluster", &words), restart);
     let found = run(
         "cluster",
         &["exec", "kubectl", "-n", &lab.namespace, "get", "cm/settings", "secret/password", "svc/web", "-o", "yaml"],

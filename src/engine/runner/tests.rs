@@ -37,6 +37,10 @@ impl Lock for Flag {
         Ok(())
     }
 
+    async fn is_left_over(&self) -> Result<bool> {
+        Ok(false)
+    }
+
     async fn keep(&self) -> Failure {
         pending().await
     }

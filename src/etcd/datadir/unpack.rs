@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use flate2::bufread::{DeflateDecoder, MultiGzDecoder, ZlibDecoder};
 
 use super::{bolt, damaged};
+use crate::unpacking::find_in_tar;
 
 /// Enough for a tar header.
 const HEAD: u64 = 512;
@@ -26,14 +27,7 @@ fn search<T>(source: &mut dyn BufRead, layers: u8, consume: &mut Consume<T>) -> 
     match head[..] {
         _ if bolt::has_magic(&head) || (head.is_empty() && layers == MAX_LAYERS) => consume(&mut source).map(Some),
         _ if layers == 0 => Ok(None),
-        _ if head.get(257..262) == Some(b"ustar") => {
-            for entry in tar::Archive::new(source).entries()? {
-                if let Some(found) = within(&mut entry?)? {
-                    return Ok(Some(found));
-                }
-            }
-            Ok(None)
-        }
+        _ if head.get(257..262) == Some(b"ustar") => find_in_tar(&mut source, |_, _, entry| within(entry)),
         [0x1f, 0x8b, ..] => within(&mut MultiGzDecoder::new(source)),
         [0x78, 0x01 | 0x5e | 0x9c | 0xda, ..] => within(&mut ZlibDecoder::new(source)),
         [0x28, 0xb5, 0x2f, 0xfd, ..] => within(&mut zstd::Decoder::with_buffer(source)?),

@@ -141,8 +141,8 @@ impl Helper<'_> {
     pub async fn await_start(&self, needs: &str) -> Result<()> {
         self.until(|pod| {
             let state = k8s::pod_state(pod);
-            match pod.status.as_ref().and_then(|status| status.phase.as_deref()) {
-                Some("Running" | "Succeeded" | "Failed") => Ok(Seen::Ready(())),
+            match k8s::pod_phase(pod) {
+                "Running" | "Succeeded" | "Failed" => Ok(Seen::Ready(())),
                 _ if state.starts_with("InvalidImageName") || state.starts_with("ErrImageNeverPull") => {
                     Err(Reason::StagingFailed
                         .failed(format!("the helper pod cannot start: {state}"))
@@ -157,9 +157,9 @@ impl Helper<'_> {
     /// A helper that has failed is removed, so that the next attempt starts a new one.
     pub async fn findings(&self) -> Result<Findings> {
         let ended = self.until(|pod| {
-            Ok(match pod.status.as_ref().and_then(|status| status.phase.as_deref()) {
-                Some("Succeeded" | "Failed") => Seen::Ready(result_of(pod)),
-                _ => Seen::Waiting(format!("the helper pod {} to finish", self.name)),
+            Ok(match k8s::has_ended(pod) {
+                true => Seen::Ready(result_of(pod)),
+                false => Seen::Waiting(format!("the helper pod {} to finish", self.name)),
             })
         });
         let result = tokio::select! {

@@ -1,6 +1,7 @@
 //! Lets the replaced volumes go, and leaves the target as its owners expect it.
 
 use futures::future::try_join_all;
+use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 
 use super::{Method, Source, Swap};
@@ -8,7 +9,7 @@ use crate::etcd::notes::{self, Note};
 use crate::etcd::repository::Repository;
 use crate::etcd::workload::OWNER_STOPPED;
 use crate::failure::{Class, Result};
-use crate::{k8s, s3};
+use crate::k8s;
 
 impl Swap<'_> {
     /// Destroys the old data, unless it is to be kept or a member that we started has not been proven.
@@ -42,6 +43,7 @@ impl Swap<'_> {
 
     pub async fn settle_workload(self) -> Result<()> {
         self.reinstate_workload().await?;
+        self.disown_cluster_state().await?;
         self.note_on_target().await
     }
 
@@ -83,7 +85,7 @@ impl Swap<'_> {
         Note {
             request_id: restore.id.clone(),
             meaning: restore.meaning.clone(),
-            time: s3::now(),
+            time: Timestamp::now(),
             revision,
             origin,
             rolled_back,

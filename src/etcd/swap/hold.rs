@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use k8s_openapi::ByteString;
-use k8s_openapi::api::core::v1::{ConfigMap, Secret};
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Secret};
 use kube::ResourceExt;
 use kube::api::DynamicObject;
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::stage::STAGE;
 use super::{Done, Hold, Source, Swap, own_name};
+use crate::engine::Request;
 use crate::etcd::Database;
 use crate::etcd::access::Target;
 use crate::etcd::layout::Layout;
@@ -19,11 +21,32 @@ use crate::k8s::{self, SecretData};
 
 const SAVED: &str = "saved";
 const WORKLOAD_KEY: &str = "workload.json";
+const MANAGERS_KEY: &str = "cluster-state-managers.json";
 
 pub fn changed_meanwhile(what: &str) -> Failure {
     Reason::TargetChanged
         .refused(format!("{what} since this request was planned"))
         .hint("Start it again, and it plans anew.")
+}
+
+/// For a request that has no record. What an earlier run of it has made was made for choices that are now lost.
+pub async fn refuse_leftovers(database: &Database, request: &Request) -> Result<()> {
+    let (secrets, claims) = (database.api::<Secret>(), database.api::<PersistentVolumeClaim>());
+    let (saved, staged) = (own_name(database, request, SAVED), own_name(database, request, &format!("{STAGE}-0")));
+    let hint = match tokio::try_join!(secrets.get_metadata_opt(&saved), claims.get_metadata_opt(&staged))? {
+        (None, None) => return Ok(()),
+        (None, Some(_)) => format!(
+            "It had only been staging. Delete the pods, claims and Secrets with the label {}={}, and start it again.",
+            k8s::MARK,
+            k8s::request_mark(request)
+        ),
+        (Some(_), _) => format!(
+            "The Secret {saved} has the workload as it was, and volumes that it has replaced are on Retain. \
+             docs/failure-modes.md has the way back, under \"A lost record\"."
+        ),
+    };
+    let lost = Reason::TargetHeld.refused(format!("'{}' has been started before, and its record is gone", request.id));
+    Err(lost.hint(hint))
 }
 
 impl Database {
@@ -64,7 +87,9 @@ impl Swap<'_> {
             return Err(changed_meanwhile("the members, their names or their paths have changed"));
         }
         let (name, secrets) = (self.own_name(SAVED), database.api::<Secret>());
-        let data = [(WORKLOAD_KEY.to_owned(), ByteString(json!(target.workload.object).to_string().into()))].into();
+        let managers = state_of(&choices.layout, &target).map(ResourceExt::managed_fields);
+        let saved = [(WORKLOAD_KEY, json!(target.workload.object)), (MANAGERS_KEY, json!(managers))];
+        let data = saved.map(|(key, value)| (key.to_owned(), ByteString(value.to_string().into()))).into();
         k8s::delete_own(&secrets, &name, &choices.owner).await?;
         k8s::create_own(
             &secrets,
@@ -105,6 +130,16 @@ impl Swap<'_> {
         k8s::merge(&self.database.api::<ConfigMap>(), &state.config_map, json!({"data": values})).await.map(drop)
     }
 
+    /// Gives the ConfigMap's keys back to their managers. Whoever applies it would otherwise conflict with us.
+    pub(super) async fn disown_cluster_state(&self) -> Result<()> {
+        let choices = self.choices();
+        let (Some(state), Some(hold)) = (&choices.layout.cluster_state, &choices.done.hold) else { return Ok(()) };
+        let saved = SecretData::require(&self.database.api(), &hold.secret).await?;
+        let Ok(Value::Array(managers)) = serde_json::from_slice(saved.bytes(MANAGERS_KEY)) else { return Ok(()) };
+        let patch = json!({"metadata": {"managedFields": managers}});
+        k8s::merge_if_there(&self.database.api::<ConfigMap>(), &state.config_map, patch).await
+    }
+
     pub(super) async fn let_go_of_target(&self) -> Result<()> {
         let choices = self.choices();
         if let Some(hold) = &choices.done.hold {
@@ -142,9 +177,13 @@ impl Swap<'_> {
     }
 }
 
+fn state_of<'a>(layout: &Layout, target: &'a Target) -> Option<&'a ConfigMap> {
+    target.sources.config_maps.get(&layout.cluster_state.as_ref()?.config_map)
+}
+
 fn cluster_state(layout: &Layout, target: &Target) -> BTreeMap<String, Option<String>> {
     let Some(state) = &layout.cluster_state else { return BTreeMap::new() };
-    let data = target.sources.config_maps.get(&state.config_map).and_then(|found| found.data.as_ref());
+    let data = state_of(layout, target).and_then(|found| found.data.as_ref());
     let keys = [&state.cluster_key].into_iter().chain(&state.state_key).chain(&state.token_key);
     keys.map(|key| (key.clone(), data.and_then(|data| data.get(key)).cloned())).collect()
 }

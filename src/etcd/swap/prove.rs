@@ -12,8 +12,9 @@ use k8s_openapi::api::core::v1::Pod;
 use super::{Source, Swap, Way};
 use crate::etcd::access::Access;
 use crate::etcd::datadir::Proof;
-use crate::etcd::member::{self, Answer, CALL_TIMEOUT, Trouble, is_ready, within};
+use crate::etcd::member::{self, Answer, CALL_TIMEOUT, Trouble, within};
 use crate::failure::{Failure, Reason, Result};
+use crate::k8s::is_ready;
 
 /// A member reads its whole database for the hash.
 const HASH_TIMEOUT: Duration = Duration::from_secs(600);
@@ -46,11 +47,8 @@ impl Swap<'_> {
             // A rollback keeps every volume, so it may end unproven: run from a laptop, or locked out by the old data.
             let may_go_without = matches!(choices.source, Source::OldVolumes { .. });
             let (expected, what) = (self.findings()?.proof, format!("{} to give its key hash", contact.pod));
-            let ask = async |client: Answer<Client>, pod: Option<&Pod>| match async {
-                self.evidence(&mut client?, expected, &target.access).await
-            }
-            .await
-            {
+            let evidence = async |client: Answer<Client>| self.evidence(&mut client?, expected, &target.access).await;
+            let ask = async |client, pod: Option<&Pod>| match evidence(client).await {
                 Err(trouble @ (Trouble::Denied(_) | Trouble::Blocked(_)))
                     if may_go_without && pod.is_some_and(is_ready) =>
                 {
@@ -122,6 +120,5 @@ fn mismatch(pod: &str, found: Proof, expected: Proof) -> Failure {
     } else {
         format!("it belongs to the cluster {:x}, not to {:x}", found.cluster_id, expected.cluster_id)
     };
-
     Reason::ProofFailed.failed(format!("{pod} does not hold the restored keys: {how}"))
 }

@@ -38,11 +38,8 @@ impl Swap<'_> {
             .await?;
 
         // A learner serves no client until it has loaded the keys. Promoted sooner, it would stall a cluster of two.
-        let serves = async |client: Answer<Client>, _: Option<&Pod>| match async {
-            within(CALL_TIMEOUT, client?.status()).await
-        }
-        .await
-        {
+        let status = async |client: Answer<Client>| within(CALL_TIMEOUT, client?.status()).await;
+        let serves = async |client, _: Option<&Pod>| match status(client).await {
             Ok(_) | Err(Trouble::Denied(_) | Trouble::Busy(_)) => Ok(()),
             Err(trouble) => Err(trouble),
         };

@@ -128,7 +128,7 @@ fn judge(name: &str, session: Option<&DynamicObject>) -> Result<Seen<()>> {
         phase @ ("Failed" | "Invalid" | "Unknown") => {
             let errors =
                 status["components"].as_object().into_iter().flatten().filter_map(|(_, it)| it["error"].as_str());
-            let unmet = status["conditions"].as_array().into_iter().flatten().filter(|it| it["status"] == "False");
+            let unmet = k8s::conditions(status).filter(|it| it["status"] == "False");
             let why = some_of(errors.chain(unmet.filter_map(|it| it["message"].as_str())));
             Err(Reason::RestoreFailed.failed(format!("the RestoreSession {name} is {phase}: {why}")))
         }

@@ -185,8 +185,7 @@ impl Swap<'_> {
 
 /// The pod's node, unless the node has stopped reporting: its pods then turn unready while their containers stay ready.
 fn live_node(pod: Pod) -> Option<String> {
-    let conditions = pod.status?.conditions.unwrap_or_default();
-    let holds = |name: &str| conditions.iter().any(|it| it.type_ == name && it.status == "True");
+    let holds = |name| k8s::has_condition(&pod, name);
     let is_lost = pod.metadata.deletion_timestamp.is_some() || (holds("ContainersReady") && !holds("Ready"));
     pod.spec?.node_name.filter(|_| !is_lost)
 }

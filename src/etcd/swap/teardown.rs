@@ -18,15 +18,7 @@ const GRACE_SECONDS: u32 = 1;
 
 /// The members' pods, and all others that keep the members' claims from going.
 async fn users_of_claims(database: &Database, layout: &Layout) -> Result<Vec<Pod>> {
-    let uses_claim = |pod: &Pod| {
-        let mut claims = pod
-            .spec
-            .iter()
-            .flat_map(|spec| &spec.volumes)
-            .flatten()
-            .filter_map(|it| it.persistent_volume_claim.as_ref());
-        claims.any(|claim| layout.members.iter().any(|member| member.claim == claim.claim_name))
-    };
+    let uses_claim = |pod: &Pod| k8s::claims_of(pod).any(|claim| layout.members.iter().any(|it| it.claim == *claim));
     let pods = database.api::<Pod>().list(&ListParams::default()).await?;
     Ok(pods.into_iter().filter(|pod| uses_claim(pod) || is_member(pod, layout)).collect())
 }
@@ -36,8 +28,7 @@ fn is_member(pod: &Pod, layout: &Layout) -> bool {
 }
 
 fn is_ours_to_delete(pod: &Pod, layout: &Layout) -> bool {
-    is_member(pod, layout)
-        || matches!(pod.status.as_ref().and_then(|status| status.phase.as_deref()), Some("Succeeded" | "Failed"))
+    is_member(pod, layout) || k8s::has_ended(pod)
 }
 
 pub async fn refuse_other_users(database: &Database, layout: &Layout) -> Result<()> {

@@ -21,18 +21,12 @@ pub struct Expired {
     backups: Vec<String>,
 }
 
-/// The line of the set `ours`, less that set, newest first.
-fn line_of<'a>(all: &'a [Manifest], ours: &str) -> Vec<&'a Manifest> {
-    let line = lineage::lines(all).into_iter().find(|line| line.iter().any(|set| set.request_id == ours));
-    line.into_iter().flatten().filter(|set| set.request_id != ours).collect()
-}
-
 impl Capture {
     pub(super) async fn prune(&self, journal: &Journal<Choices>) -> Result<()> {
         let (cluster, choices) = (&self.velero.cluster, journal.choices());
         let sets = Sets::new(self.location(&choices).await?.bucket.clone(), &self.application);
         let all = sets.list().await?;
-        let line = line_of(&all, &self.request.id);
+        let line = lineage::kin(&all, &self.request.id);
         if choices.expired.is_none() && line.len() >= self.protection.keep_sets {
             let expired = |set: &&Manifest| Expired {
                 id: set.request_id.clone(),

@@ -68,7 +68,10 @@ impl Capture {
                 self.velero.delete_backup(location, &name_of(attempt - 1), &self.request).await?;
             }
             let rejection = match self.attempt(&choices, &name_of(attempt), group, subject).await? {
-                Ok(backup) => return journal.choose(|choices| choices.accept(index, backup)).await,
+                Ok(backup) => {
+                    let now = self.velero.cluster.now().await?;
+                    return journal.choose(|choices| choices.accept(index, backup, now)).await;
+                }
                 Err(rejection) => rejection,
             };
             journal.choose(|choices| *choices.attempts.entry(index).or_default() += 1).await?;
@@ -110,7 +113,7 @@ impl Capture {
             End::Lost(how) => return Ok(Err(Rejection::Setback(failed(how)))),
             End::Failed(how) => return Ok(Err(Rejection::Bad(failed(how)))),
             End::PartiallyFailed => {
-                let errors = some_of(stored::backup_results(&location.bucket, name).await?.errors.lines());
+                let errors = some_of(stored::backup_errors(&location.bucket, name).await?.lines());
                 let partial = failed(format!("PartiallyFailed: {errors}"));
                 if !group.allow_partial {
                     let hint = format!("{logs} To accept this, set allowPartial: true on the group.");

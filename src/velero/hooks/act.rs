@@ -144,9 +144,7 @@ async fn scale_down(
         k8s::merge(api, &name, json!({"metadata": metadata, "spec": {"replicas": 0}})).await?;
     }
     k8s::until_all(&cluster.progress, pods, watcher::Config::default().labels(&pods_of(workload)?), |pods| {
-        let has_ended =
-            |pod: &&Pod| matches!(pod.status.as_ref().and_then(|it| it.phase.as_deref()), Some("Succeeded" | "Failed"));
-        Ok(match some_of(pods.values().filter(|pod| !has_ended(pod)).map(ResourceExt::name_any)) {
+        Ok(match some_of(pods.values().filter(|pod| !k8s::has_ended(pod)).map(ResourceExt::name_any)) {
             left if left.is_empty() => Seen::Ready(()),
             left => Seen::Waiting(format!("the pods {left} to stop")),
         })

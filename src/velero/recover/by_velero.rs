@@ -3,14 +3,13 @@
 //! A step's Restores are counted in the record and named by that count, so a run after a crash finds the last one.
 
 use std::collections::HashMap;
-use std::rc::Rc;
 
 use itertools::Itertools;
 use kube::ResourceExt;
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
-use super::compare::State;
+use super::compare::{State, Work};
 use super::plan::{CheckedSet, PlannedStep};
 use super::restore::Shortfall;
 use super::{Choices, Recover};
@@ -21,7 +20,7 @@ use crate::spec::Filter;
 use crate::velero::api::{End, RESTORE, admit_snapshots, apply_filter};
 use crate::velero::archive::ObjectId;
 use crate::velero::catalog::{CLAIMS, NAMESPACES, PODS};
-use crate::velero::item::{Item, Nature};
+use crate::velero::item::Nature;
 use crate::velero::stored;
 
 /// Velero does not list a Namespace, nor a volume that it leaves to be provisioned.
@@ -33,8 +32,6 @@ const NOT_READY_YET: [&str; 4] = [
     "conversion webhook",
     "error looking up service account",
 ];
-
-type Work = (Rc<Item>, State);
 
 impl Recover {
     pub(super) fn restore_name(&self, choices: &Choices, index: usize, step: &PlannedStep) -> String {
@@ -105,7 +102,7 @@ impl Recover {
             End::Lost(how) => (how, Class::Temporary),
             End::Failed(how) => (how, Class::Failed),
             End::PartiallyFailed => {
-                let errors = stored::restore_results(&set.location.bucket, &name).await?.errors;
+                let errors = stored::restore_errors(&set.location.bucket, &name).await?;
                 let may_pass = errors.lines().next().is_some()
                     && errors.lines().all(|line| NOT_READY_YET.iter().any(|sign| line.contains(sign)));
                 (
@@ -130,7 +127,7 @@ impl Recover {
     ) -> Result<Vec<&'a ObjectId>> {
         let list = stored::restore_list(&set.location.bucket, name).await?.unwrap_or_default();
         let actions: HashMap<ObjectId, &str> = list.objects(&set.types).collect();
-        let errors = stored::restore_results(&set.location.bucket, name).await?.errors;
+        let errors = stored::restore_errors(&set.location.bucket, name).await?;
         let (mut unwritten, mut different) = (Vec::new(), Vec::new());
         for (item, state) in work.iter().filter(|(item, _)| !UNLISTED.contains(&item.id.type_name.as_str())) {
             let id = ObjectId::new(

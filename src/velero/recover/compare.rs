@@ -8,6 +8,7 @@ use kube::ResourceExt;
 use kube::api::DynamicObject;
 
 use super::Recover;
+use super::direct::lacks_its_managers;
 use super::plan::CheckedSet;
 use crate::failure::{Reason, Result};
 use crate::k8s;
@@ -24,8 +25,11 @@ pub enum State {
     Unknown,
 }
 
+/// An object that is to be written.
+pub type Work = (Rc<Item>, State);
+
 /// `items` are sorted by type.
-pub fn by_type(items: &[Rc<Item>]) -> impl Iterator<Item = &[Rc<Item>]> {
+fn by_type(items: &[Rc<Item>]) -> impl Iterator<Item = &[Rc<Item>]> {
     items.chunk_by(|one, other| one.id.type_name == other.id.type_name)
 }
 
@@ -77,6 +81,9 @@ impl Recover {
             let stored = &items[place];
             if live.metadata.deletion_timestamp.is_some() {
                 leaving = Some(&stored.id);
+            }
+            if lacks_its_managers(stored, &live.metadata) {
+                return;
             }
             let is_same =
                 stored.nature == Nature::Volatile || item::digest(&stored.id.type_name, live) == stored.digest;

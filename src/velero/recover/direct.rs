@@ -13,11 +13,12 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::Recover;
-use super::compare::State;
+use super::compare::{State, Work};
 use super::plan::{CheckedSet, Group, PlannedStep};
 use super::restore::Shortfall;
 use crate::failure::{Class, Failure, Reason, Result};
 use crate::k8s;
+use crate::retry::Pauses;
 use crate::s3::Bucket;
 use crate::spec::ExistingPolicy;
 use crate::velero::archive::ObjectId;
@@ -30,9 +31,15 @@ const WRITES_AT_ONCE: usize = 32;
 /// Small types are read in one pass over the tarball and held. A type past this size is streamed by itself.
 const BATCH_BYTES: usize = 4 << 20;
 /// For one object, before the whole step is left to the runner's retries.
-const PAUSES_MS: [u64; 4] = [50, 200, 800, 2000];
+const RETRIES: u32 = 8;
 
-type Work = (Rc<Item>, State);
+/// Whether we have created it, and were stopped before we could name its fields' managers.
+pub fn lacks_its_managers(stored: &Item, live: &ObjectMeta) -> bool {
+    let managers = || live.managed_fields.iter().flatten().filter(|entry| entry.subresource.is_none());
+    stored.is_applied
+        && live.labels.as_ref().is_some_and(|labels| labels.contains_key(BACKUP_LABEL))
+        && managers().map(|entry| entry.manager.as_deref()).dedup().eq([Some(k8s::MANAGER)])
+}
 
 impl Group {
     /// Gives `consume` the stored form of `items`, in the tarball's order.
@@ -125,7 +132,7 @@ impl Writer<'_> {
         );
         let write = async |(item, object): (Rc<Item>, DynamicObject)| {
             match self
-                .write_patiently(&item.id, &object, different.contains(&item.id))
+                .write_patiently(&item, &object, different.contains(&item.id))
                 .await
                 .map_err(|failure| failure.context(&item.id))
             {
@@ -146,19 +153,18 @@ impl Writer<'_> {
         Ok(())
     }
 
-    async fn write_patiently(&self, id: &ObjectId, stored: &DynamicObject, exists: bool) -> Result<()> {
-        let mut pauses = PAUSES_MS.into_iter();
+    async fn write_patiently(&self, item: &Item, stored: &DynamicObject, exists: bool) -> Result<()> {
+        let (mut pauses, mut retries) =
+            (Pauses::between(Duration::from_millis(50), Duration::from_secs(2)), 0..RETRIES);
         loop {
-            let written = if exists { self.update(id, stored).await } else { self.create(id, stored).await };
+            let written = if exists { self.update(&item.id, stored).await } else { self.create(item, stored).await };
             // A new type takes a moment to be served, and an object that has just gone is created by the next try.
             let written = written.map_err(|failure| {
                 if failure.reason == Reason::NotFound { failure.class(Class::Temporary) } else { failure }
             });
-            match (written, pauses.next()) {
-                (Err(failure), Some(pause)) if failure.class == Class::Temporary => {
-                    tokio::time::sleep(Duration::from_millis(pause)).await
-                }
-                (written, _) => return written,
+            match written {
+                Err(failure) if failure.class == Class::Temporary && retries.next().is_some() => pauses.pause().await,
+                written => return written,
             }
         }
     }
@@ -170,7 +176,8 @@ impl Writer<'_> {
         ]
     }
 
-    async fn create(&self, id: &ObjectId, stored: &DynamicObject) -> Result<()> {
+    async fn create(&self, item: &Item, stored: &DynamicObject) -> Result<()> {
+        let id = &item.id;
         let DynamicObject {
             types,
             metadata: ObjectMeta { name, labels, annotations, finalizers, managed_fields, .. },
@@ -192,16 +199,18 @@ impl Writer<'_> {
         match self.client.request::<IgnoredAny>(request.map_err(kube::Error::BuildRequest)?).await {
             // Made since we looked, or by a try whose answer was lost. A quota's counter also answers 409.
             Err(kube::Error::Api(status)) if status.reason == "AlreadyExists" => {
-                return if self.step.existing == Some(ExistingPolicy::Update) {
-                    self.update(id, stored).await
-                } else {
-                    Ok(())
-                };
+                let live = self.api.get_metadata(id.own_name()).await?;
+                if self.step.existing == Some(ExistingPolicy::Update) {
+                    self.update(id, stored).await?;
+                }
+                if !lacks_its_managers(item, &live.metadata) {
+                    return Ok(());
+                }
             }
             created => _ = created?,
         }
         // Whoever applies it on the server side would otherwise meet us as the owner of its fields.
-        if managed_fields.iter().flatten().any(|manager| manager.operation.as_deref() == Some("Apply")) {
+        if item.is_applied {
             k8s::merge(&self.api, id.own_name(), json!({"metadata": {"managedFields": managed_fields}})).await?;
         }
         Ok(())

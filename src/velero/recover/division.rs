@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::Recover;
-use super::compare::State;
+use super::compare::{State, Work};
 use super::plan::PlannedStep;
 use crate::failure::{Result, some_of};
 use crate::k8s::{self, Kind, Seen};
@@ -59,10 +59,10 @@ pub enum Division {
 /// Objects that one writer restores before the next one begins.
 pub struct Turn {
     pub is_direct: bool,
-    pub work: Vec<(Rc<Item>, State)>,
+    pub work: Vec<Work>,
 }
 
-pub fn rank(type_name: &str) -> (usize, &str) {
+fn rank(type_name: &str) -> (usize, &str) {
     const MIDDLE: usize = 100;
     let place = |list: &str| list.split(' ').position(|listed| listed == type_name);
     (place(FIRST).or(place(LAST).map(|place| MIDDLE + 1 + place)).unwrap_or(MIDDLE), type_name)

@@ -13,6 +13,7 @@ use crate::failure::{Failure, Reason, Result, some_of};
 use crate::k8s::{self, ResourceType};
 use crate::s3::Object;
 use crate::spec::{ExistingPolicy, Filter, RecoverStep, work_in};
+use crate::velero::archive::ObjectId;
 use crate::velero::catalog::{self, DEFINITIONS, NAMESPACES};
 use crate::velero::item::{Item, Nature};
 use crate::velero::location::Location;
@@ -70,11 +71,15 @@ impl Group {
 }
 
 impl CheckedSet {
-    /// In the version that the object is stored in.
-    pub fn type_of(&self, item: &Item) -> Result<ResourceType> {
+    /// In the version and the scope that the object is stored in. It was selected by that scope, whatever its type says.
+    fn type_of(&self, item: &Item) -> Result<ResourceType> {
         let found = self.types.iter().find(|of| of.name() == item.id.type_name);
         let found = found.ok_or_else(|| Reason::UnknownType.failed(format!("the type of {} is not known", item.id)))?;
-        Ok(ResourceType { version: item.version.to_string(), ..found.clone() })
+        Ok(ResourceType {
+            version: item.version.to_string(),
+            namespaced: item.id.namespace().is_some(),
+            ..found.clone()
+        })
     }
 }
 
@@ -95,6 +100,7 @@ impl Recover {
         let mut groups: Vec<Rc<Group>> =
             stream::iter(manifest.backups()).map(read).buffered(BACKUPS_AT_ONCE).try_collect().await?;
         let foundation = groups.remove(0);
+        self.check_foundation(&foundation, &manifest)?;
 
         let types = manifest.types.iter().chain(&served).unique_by(|of| of.name()).cloned().collect_vec();
         let order = self.order(&groups.iter().map(|group| group.name.clone()).collect_vec());
@@ -113,6 +119,15 @@ impl Recover {
             let refusal = Reason::UnknownType.refused(format!("this cluster does not serve {unserved}"));
             return Err(refusal.hint("Install what provides them, or leave them out with excludedResources."));
         }
+        let is_misfiled = |item: &&Rc<Item>| {
+            served.iter().any(|of| of.namespaced != item.id.namespace().is_some() && of.name() == item.id.type_name)
+        };
+        let kinds = steps.iter().flat_map(|step| &step.objects).dedup_by(|one, other| {
+            (&one.id.type_name, one.id.namespace()) == (&other.id.type_name, other.id.namespace())
+        });
+        if let Some(item) = kinds.into_iter().find(is_misfiled) {
+            return Err(Reason::SetDamaged.failed(format!("the scope of {} does not fit its type", item.id)));
+        }
         let namespace = foundation.items.iter().find_map(|item| match &item.nature {
             Nature::Namespace(metadata) if item.id.name == self.source.namespace => Some(ObjectMeta::clone(metadata)),
             _ => None,
@@ -127,6 +142,20 @@ impl Recover {
             groups,
             steps,
         })
+    }
+
+    /// Velero restores every Namespace and definition that it holds, so it may hold only those that the groups need.
+    fn check_foundation(&self, foundation: &Group, manifest: &Manifest) -> Result<()> {
+        let is_foreign = |id: &&ObjectId| match id.type_name.as_str() {
+            NAMESPACES => id.name != self.source.namespace,
+            DEFINITIONS => manifest.groups.iter().all(|group| !group.objects.contains_key(&id.name)),
+            _ => false,
+        };
+        match some_of(foundation.items.iter().map(|item| &item.id).filter(is_foreign)) {
+            foreign if foreign.is_empty() => Ok(()),
+            foreign => Err(Reason::SetDamaged
+                .failed(format!("the Backup {} holds what no capture puts there: {foreign}", foundation.backup))),
+        }
     }
 
     fn plan_step(&self, step: &RecoverStep, groups: &[Rc<Group>], types: &[ResourceType]) -> Result<PlannedStep> {

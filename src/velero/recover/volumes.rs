@@ -256,9 +256,7 @@ impl Recover {
         let (cluster, namespace, all) = (&self.velero.cluster, &self.destination.namespace, ListParams::default());
         let (classes, pods) =
             (cluster.global_api::<StorageClass>().list(&all).await?, cluster.api::<Pod>(namespace).list(&all).await?);
-        let volumes = pods.iter().flat_map(|pod| &pod.spec).flat_map(|spec| &spec.volumes).flatten();
-        let consumed: BTreeSet<&String> =
-            volumes.filter_map(|volume| Some(&volume.persistent_volume_claim.as_ref()?.claim_name)).collect();
+        let consumed: BTreeSet<&String> = pods.iter().flat_map(k8s::claims_of).collect();
         let is_settled = |claim: &PersistentVolumeClaim| {
             let spec = claim.spec.clone().unwrap_or_default();
             let class = classes.iter().find(|class| class.metadata.name == spec.storage_class_name);

@@ -12,6 +12,7 @@ use super::{Lab, NODE, eventually, name, read, sh, text};
 
 pub type Keys = BTreeMap<String, String>;
 
+#[derive(Clone)]
 pub struct Etcd {
     pub lab: Lab,
     pub size: usize,

@@ -1,16 +1,20 @@
 //! A proxy before the real API server or the real S3 server, which logs requests and spoils those that it is told to.
 
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Request, Response};
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
+use futures::{StreamExt, stream};
+use http::{HeaderMap, Request, Response};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, StreamBody};
+use hyper::body::{Frame, Incoming};
 use hyper_util::rt::TokioIo;
 use kube::client::Body;
 use kube::{Client, Config};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
+use tokio::sync::Notify;
 
 use super::{NODE, S3, eventually};
 
@@ -19,6 +23,7 @@ pub struct Call {
     pub method: String,
     pub path: String,
     pub query: String,
+    pub headers: HeaderMap,
     /// Null unless it is JSON.
     pub body: Value,
     /// 0 until the server has answered.
@@ -28,6 +33,15 @@ pub struct Call {
 impl Call {
     pub fn is(&self, method: &str, part_of_path: &str) -> bool {
         self.method == method && self.path.contains(part_of_path)
+    }
+
+    pub fn header(&self, name: &str) -> &str {
+        self.headers.get(name).map_or("", |value| value.to_str().unwrap())
+    }
+
+    /// As against Velero's.
+    pub fn is_stepbacks(&self) -> bool {
+        !self.header("user-agent").contains("aws-sdk-go")
     }
 
     pub fn is_write(&self) -> bool {
@@ -43,16 +57,25 @@ pub enum Fault {
     None,
     /// Answers with this status, in the server's place.
     Reject(u16),
+    /// Answers with this status, header and body, in the server's place.
+    Answer(u16, (&'static str, &'static str), String),
     /// Sends the server this body instead.
     Rewrite(Value),
     /// Neither passes it on nor answers.
     Hold,
+    /// Holds it until [`Proxy::resume`].
+    Pause,
+    /// Passes on half of the answer, and then breaks the connection, or else falls silent.
+    Half {
+        breaks: bool,
+    },
     /// Passes it on, and never answers.
     HoldAnswer,
     /// Passes it on, and breaks the connection.
     LoseAnswer,
 }
 
+type Error = Box<dyn std::error::Error + Send + Sync>;
 type Rule = Box<dyn FnMut(&Call) -> Fault + Send>;
 
 #[derive(Clone)]
@@ -60,6 +83,7 @@ pub struct Proxy {
     pub url: String,
     upstream: Client,
     is_api: bool,
+    resumed: Arc<Notify>,
     state: Arc<Mutex<State>>,
 }
 
@@ -67,6 +91,10 @@ struct State {
     rule: Rule,
     calls: Vec<Call>,
     held: Vec<Call>,
+}
+
+fn boxed(body: Body) -> UnsyncBoxBody<Bytes, Error> {
+    body.map_err(Error::from).boxed_unsync()
 }
 
 impl Proxy {
@@ -78,7 +106,11 @@ impl Proxy {
     }
 
     pub async fn to_s3() -> Self {
-        Self::start(Config::new(S3.parse().unwrap()), false).await
+        Self::to(S3).await
+    }
+
+    pub async fn to(store: &str) -> Self {
+        Self::start(Config::new(store.parse().unwrap()), false).await
     }
 
     async fn start(mut config: Config, is_api: bool) -> Self {
@@ -88,6 +120,7 @@ impl Proxy {
             url: format!("http://{}", listener.local_addr().unwrap()),
             upstream: Client::try_from(config).unwrap(),
             is_api,
+            resumed: Arc::default(),
             state: Arc::new(Mutex::new(State { rule: Box::new(|_| Fault::None), calls: vec![], held: vec![] })),
         };
         let server = proxy.clone();
@@ -120,6 +153,10 @@ impl Proxy {
         self.rule(|_| Fault::None);
     }
 
+    pub fn resume(&self) {
+        self.resumed.notify_one();
+    }
+
     pub fn calls(&self) -> Vec<Call> {
         self.state.lock().unwrap().calls.clone()
     }
@@ -136,10 +173,7 @@ impl Proxy {
         eventually("the proxy to hold a call", async || self.take_held()).await
     }
 
-    async fn serve(
-        self,
-        mut request: Request<Incoming>,
-    ) -> Result<Response<Body>, Box<dyn std::error::Error + Send + Sync>> {
+    async fn serve(self, mut request: Request<Incoming>) -> Result<Response<UnsyncBoxBody<Bytes, Error>>, Error> {
         let upgrade = hyper::upgrade::on(&mut request);
         let (mut head, body) = request.into_parts();
         let mut body = body.collect().await?.to_bytes();
@@ -147,6 +181,7 @@ impl Proxy {
             method: head.method.to_string(),
             path: head.uri.path().to_owned(),
             query: head.uri.query().unwrap_or_default().to_owned(),
+            headers: head.headers.clone(),
             body: serde_json::from_slice(&body).unwrap_or_default(),
             status: 0,
         };
@@ -156,11 +191,24 @@ impl Proxy {
             (state.calls.len() - 1, (state.rule)(&call))
         };
         match &fault {
-            Fault::Reject(code) => return Ok(Response::builder().status(*code).body(self.rejection(*code).into())?),
+            Fault::Reject(code) => {
+                return Ok(Response::builder().status(*code).body(boxed(self.rejection(*code).into()))?);
+            }
+            Fault::Answer(code, (name, value), text) => {
+                return Ok(Response::builder()
+                    .status(*code)
+                    .header(*name, *value)
+                    .body(boxed(Bytes::from(text.clone()).into()))?);
+            }
+            Fault::Pause => {
+                self.state.lock().unwrap().held.push(call.clone());
+                self.resumed.notified().await;
+            }
             Fault::Hold => self.hold(call.clone()).await,
             Fault::Rewrite(other) => {
                 head.headers.remove("content-length");
                 body = other.to_string().into();
+                self.state.lock().unwrap().calls[index].body = other.clone();
             }
             _ => {}
         }
@@ -177,11 +225,23 @@ impl Proxy {
             });
         }
         match fault {
-            Fault::HoldAnswer => self.hold(call).await,
+            Fault::HoldAnswer => self.hold(Call { status: response.status().as_u16(), ..call }).await,
+            Fault::Half { breaks } => {
+                let (head, body) = response.into_parts();
+                let mut half = body.collect().await?.to_bytes();
+                half.truncate(half.len() / 2);
+                let end = async move {
+                    // Long enough for the half to have left.
+                    tokio::time::sleep(Duration::from_secs(if breaks { 1 } else { 999 })).await;
+                    Err("broken".into())
+                };
+                let frames = stream::iter([Ok(Frame::data(half))]).chain(stream::once(end));
+                return Ok(Response::from_parts(head, StreamBody::new(frames).boxed_unsync()));
+            }
             Fault::LoseAnswer => return Err("lost".into()),
             _ => {}
         }
-        Ok(response)
+        Ok(response.map(boxed))
     }
 
     async fn hold(&self, call: Call) {

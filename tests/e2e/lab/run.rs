@@ -9,6 +9,9 @@ use tokio::process::{Child, Command};
 use super::proxy::Proxy;
 use super::{IMAGE, Lab, eventually, name, read, state, text};
 
+/// That of the shipped Jobs, for `prlimit`.
+pub const MEMORY_LIMIT: &str = "--data=536870912";
+
 /// Every password and key of the fixtures has one of these in it.
 const SECRETS: [&str; 4] = ["lab-secret", "hunter2", "X-Amz-Signature", "PRIVATE KEY"];
 
@@ -53,6 +56,7 @@ impl Lab {
         let env = [
             ("STEPBACK_NAMESPACE", &*self.namespace),
             ("STEPBACK_VELERO_NAMESPACE", &self.velero),
+            ("STEPBACK_STORAGE_LOCATION", &self.location),
             ("STEPBACK_OUTPUT", "json"),
             ("STEPBACK_TIMEOUT", "280s"),
             ("AWS_EC2_METADATA_DISABLED", "true"),
@@ -97,6 +101,12 @@ impl Run {
         Self { operation: operation.into(), ..self.clone() }
     }
 
+    /// With no cluster, and only the lab's S3 keys.
+    pub fn on_bucket(self, endpoint: &str, url: &str) -> Self {
+        let keys = self.env("AWS_ACCESS_KEY_ID", "lab-access").env("AWS_SECRET_ACCESS_KEY", "lab-secret\n");
+        keys.env("AWS_ENDPOINT_URL", endpoint).env("KUBECONFIG", "/nowhere").option("repository", url)
+    }
+
     pub fn parallel(self, pods: usize) -> Self {
         Self { pods, ..self }
     }
@@ -117,9 +127,9 @@ impl Run {
 
     pub fn spawn(&self) -> Process {
         let files = tempfile::tempdir().unwrap();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_stepback"));
+        let mut command = Command::new("/usr/bin/prlimit");
         command
-            .arg(&self.operation)
+            .args([MEMORY_LIMIT, env!("CARGO_BIN_EXE_stepback"), &self.operation])
             .env_clear()
             .env("KUBECONFIG", state().join("kubeconfig"))
             .env("STEPBACK_IMAGE", IMAGE);
@@ -176,11 +186,20 @@ impl Run {
         }
     }
 
+    /// The commands that only look have no templates of their own.
+    pub fn template(&self) -> &str {
+        match &*self.operation {
+            "list" | "status" | "validate" if self.document.contains("EtcdOpsRequest") => "etcd-snapshot",
+            "list" | "status" | "validate" => "capture",
+            operation => operation,
+        }
+    }
+
     /// Replaces an earlier Job of this operation, as a reconciler would.
     pub async fn start_job(&self) -> Job {
         let (home, mut job) = (
             self.lab.at(&self.home),
-            self.localised(&format!("job-templates/jobs/{}/job.yaml", self.operation)).remove(0),
+            self.localised(&format!("job-templates/jobs/{}/job.yaml", self.template())).remove(0),
         );
         let name = name(&job).to_owned();
         (job["spec"]["parallelism"], job["spec"]["completions"]) = (self.pods.into(), self.pods.into());
@@ -209,6 +228,9 @@ impl Run {
         pod["volumes"][0]["configMap"]["name"] = config_map.into();
         let container = &mut pod["containers"][0];
         container["image"] = IMAGE.into();
+        if self.template() != self.operation {
+            container["args"] = json!([self.operation]);
+        }
         let variables = container["env"].as_array_mut().unwrap();
         variables.retain(|variable| !env.contains_key(text(&variable["name"])));
         variables.extend(env.iter().map(|(name, value)| json!({"name": name, "value": value})));
