@@ -2,8 +2,14 @@
 
 use std::time::Duration;
 
+use hyper_timeout::TimeoutConnector;
+use hyper_util::client::legacy::Builder;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::{TokioExecutor, TokioTimer};
+use kube::client::ConfigExt;
 use kube::runtime::watcher;
 use kube::{Client, Config, Error};
+use tower::{BoxError, ServiceBuilder};
 
 use crate::failure::{Failure, Reason, Result, chain};
 
@@ -19,7 +25,27 @@ pub async fn connect() -> Result<Client> {
     // Longer than the API server's own limit for a request, and than any of our watches.
     config.read_timeout = Some(Duration::from_secs(70));
     config.reset_reader_on_write = true;
-    Client::try_from(config).map_err(|error| unusable(&error))
+    let client = if config.proxy_url.is_some() { Client::try_from(config) } else { without_delay(config) };
+    client.map_err(|error| unusable(&error))
+}
+
+/// kube's own client leaves Nagle's algorithm on, which costs each new connection, and so each watch, 40 ms.
+fn without_delay(config: Config) -> Result<Client, Error> {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(tcp)?);
+    connector.set_connect_timeout(config.connect_timeout);
+    connector.set_read_timeout(config.read_timeout);
+    connector.set_write_timeout(config.write_timeout);
+    connector.set_reset_reader_on_write(config.reset_reader_on_write);
+    let service = ServiceBuilder::new()
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector));
+    Ok(Client::new(service, config.default_namespace))
 }
 
 pub fn is_status(error: &Error, code: u16) -> bool {

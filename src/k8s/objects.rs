@@ -8,7 +8,6 @@ use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, ObjectMeta, Patch, PatchParams, PostParams,
     Preconditions,
 };
-use kube::core::PartialObjectMeta;
 use kube::{Api, Resource, ResourceExt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -135,38 +134,6 @@ pub async fn list_if_served(api: &Api<DynamicObject>) -> Result<Vec<DynamicObjec
     match api.list(&ListParams::default()).await {
         Err(error) if is_status(&error, 404) => Ok(Vec::new()),
         listed => Ok(listed?.items),
-    }
-}
-
-/// Shows `visit` every object, a page at a time. False if the type is not served.
-pub async fn list_pages(
-    api: &Api<DynamicObject>,
-    labels: &str,
-    with_bodies: bool,
-    mut visit: impl FnMut(DynamicObject),
-) -> Result<bool> {
-    let mut params = ListParams::default().labels(labels).limit(if with_bodies { 500 } else { 2000 });
-    loop {
-        let bare = |it: PartialObjectMeta<DynamicObject>| DynamicObject {
-            types: None,
-            metadata: it.metadata,
-            data: Value::Null,
-        };
-        let page = match with_bodies {
-            true => api.list(&params).await.map(|page| (page.metadata, page.items)),
-            false => {
-                api.list_metadata(&params).await.map(|page| (page.metadata, page.items.into_iter().map(bare).collect()))
-            }
-        };
-        let (metadata, objects) = match page {
-            Err(error) if is_status(&error, 404) => return Ok(false),
-            page => page?,
-        };
-        objects.into_iter().for_each(&mut visit);
-        params.continue_token = metadata.continue_.filter(|token| !token.is_empty());
-        if params.continue_token.is_none() {
-            return Ok(true);
-        }
     }
 }
 

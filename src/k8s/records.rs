@@ -34,6 +34,7 @@ pub struct RecordStore {
     /// Tells our own write, whose answer was lost, from another run's.
     writer: String,
     seen: RefCell<Option<Version>>,
+    mirrored: RefCell<BTreeMap<String, Option<String>>>,
 }
 
 #[derive(Clone)]
@@ -51,6 +52,7 @@ impl RecordStore {
             target: request.target.clone(),
             writer: names::random(),
             seen: RefCell::default(),
+            mirrored: RefCell::default(),
         }
     }
 
@@ -102,9 +104,12 @@ impl RecordStore {
 
     async fn mirror(&self, annotations: &BTreeMap<String, String>) {
         let Some(own_pod) = &self.cluster.own_pod else { return };
-        let mirrored = MIRRORED.map(key).map(|key| (key.clone(), annotations.get(&key).cloned()));
-        if let Err(failure) = own_pod.annotate(&mirrored.into()).await {
-            tracing::debug!("progress is not shown on the Job: {failure}");
+        let mirrored = BTreeMap::from(MIRRORED.map(key).map(|key| (key.clone(), annotations.get(&key).cloned())));
+        if mirrored != *self.mirrored.borrow() {
+            match own_pod.annotate(&mirrored).await {
+                Ok(()) => _ = self.mirrored.replace(mirrored),
+                Err(failure) => tracing::debug!("progress is not shown on the Job: {failure}"),
+            }
         }
     }
 }

@@ -20,8 +20,8 @@ use crate::failure::{Failure, Reason, Result};
 use crate::retry::patiently;
 
 /// Stores cap each connection, so speed comes from ranges side by side. Their product bounds the memory.
-const RANGE_BYTES: u64 = 4 << 20;
-const RANGES_AT_ONCE: usize = 5;
+const RANGE_BYTES: u64 = 2 << 20;
+const RANGES_AT_ONCE: usize = 10;
 
 #[derive(Clone)]
 pub struct Download {

@@ -17,9 +17,9 @@ use crate::failure::{Class, Reason, Result};
 use crate::retry::patiently;
 
 /// S3 takes 10,000 parts of at least 5 MiB.
-const PART_BYTES: u64 = 8 << 20;
+const PART_BYTES: u64 = 5 << 20;
 const MAX_PARTS: u64 = 10_000;
-const PARTS_AT_ONCE: usize = 4;
+const PARTS_AT_ONCE: usize = 8;
 
 impl Bucket {
     /// `expected_size` need only be about right.

@@ -11,8 +11,10 @@ use futures::future::try_join_all;
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
+use kube::api::ListParams;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
@@ -23,7 +25,7 @@ use super::location::Location;
 use super::manifest::StoredBackup;
 use super::{Application, Manifest, Sets, Velero, catalog, recover, stored};
 use crate::engine::{Journal, Operation, Plan, Request, Step, Summary};
-use crate::failure::{Reason, Result};
+use crate::failure::{Failure, Reason, Result};
 use crate::k8s::{self, ResourceType};
 use crate::spec::{CaptureGroup, Entry, Protection, work_in};
 use crate::{names, s3};
@@ -149,7 +151,27 @@ impl Capture {
         let needed = custom.iter().map(|name| ObjectId::new(catalog::DEFINITIONS, None, name));
         let needed = needed.chain([ObjectId::new(catalog::NAMESPACES, None, &self.application.namespace)]).collect();
         let group = CaptureGroup { name: "foundation".into(), ..CaptureGroup::default() };
-        self.take(journal, self.groups.len(), &group, &take::Subject::Foundation { custom, needed }).await
+        let samples = self.samples(&choices, &custom).await?;
+        self.take(journal, self.groups.len(), &group, &take::Subject::Foundation { custom, needed, samples }).await
+    }
+
+    /// Selectors that spare the foundation most objects of these types: the labels of one object of each.
+    ///
+    /// Velero lists every type for every selector, so they pay only for few types with many objects.
+    async fn samples(&self, choices: &Choices, custom: &[String]) -> Result<Vec<LabelSelector>> {
+        let held = choices.taken.values().flat_map(|backup| &backup.objects).filter(|(name, _)| custom.contains(name));
+        let is_first_attempt = !choices.attempts.contains_key(&self.groups.len());
+        if !is_first_attempt || held.map(|(_, count)| count).sum::<usize>() < 50 * custom.len().pow(2) {
+            return Ok(Vec::new());
+        }
+        let one = ListParams::default().labels(&format!("{}!=true", k8s::EXCLUDE_FROM_BACKUP)).limit(1);
+        let sample = async |of| {
+            let listed = self.velero.cluster.api_of(of, &self.application.namespace).list_metadata(&one).await?;
+            let labels = listed.into_iter().next().and_then(|object| object.metadata.labels);
+            Ok::<_, Failure>(labels.map(|labels| LabelSelector { match_labels: Some(labels), match_expressions: None }))
+        };
+        let samples = try_join_all(choices.types.iter().filter(|of| custom.contains(&of.name())).map(sample)).await?;
+        Ok(samples.into_iter().collect::<Option<_>>().unwrap_or_default())
     }
 
     fn manifest(&self, choices: &Choices) -> Option<Manifest> {

@@ -132,6 +132,25 @@ async fn the_result_is_veleros_under_each_policy_and_filter() {
 }
 
 #[tokio::test]
+async fn large_objects_among_small_ones_are_listed_in_short_pages() {
+    let (lab, proxy) = (Lab::new("pages").await, Proxy::to_api().await);
+    for number in 0..30 {
+        let data = json!({"it": "x".repeat(if number < 12 { 1_000_000 } else { 1 })});
+        lab.apply_json(
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": format!("o{number}")}, "data": data}),
+        )
+        .await;
+    }
+    let capture = lab.run("capture", &vrg("captureOrder: {name: all, includedResources: [cm]}"));
+    capture.cli().await.succeeded();
+    lab.remove("configmaps", "o3").await;
+    let tally = capture.to("recover").through(&proxy).cli().await.succeeded().json["accounting"][0].take();
+    assert_eq!((&tally["created"], &tally["same"]), (&json!(1), &json!(29)));
+    assert!(proxy.calls().iter().any(|call| call.query.contains("limit=5&continue=")));
+    lab.finish().await;
+}
+
+#[tokio::test]
 async fn it_backs_off_when_told_to_and_leaves_to_velero_what_it_may_not_write() {
     let lab = Lab::new("back-off").await;
     for number in 0..60 {

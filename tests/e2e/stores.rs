@@ -96,7 +96,7 @@ async fn assert_paging_and_pinning(lab: &Lab, endpoint: &str) {
         (Etcd::planned(lab, 1), |report: &Value| format!("{}-pinned/{}", lab.namespace, text(&report["snapshot"])));
     let key = key(&etcd.snapshot().cli().await.succeeded().json);
     let preview = etcd.restore("preview", "").option("dry-run", "true");
-    let is_second_range = |call: &Call| call.header("range").starts_with("bytes=4194304-");
+    let is_second_range = |call: &Call| call.header("range").starts_with("bytes=2097152-");
     proxy.once(Fault::Half { breaks: true }, is_second_range);
     preview.cli().await.planned();
     assert_eq!(proxy.calls().iter().filter(|call| is_second_range(call)).count(), 2);

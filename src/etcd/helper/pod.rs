@@ -1,8 +1,11 @@
 //! Starting a helper pod, following it and removing it.
 
+use std::collections::BTreeMap;
+
 use futures::{AsyncBufReadExt, StreamExt};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{Affinity, Pod, Secret};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::api::{AttachParams, LogParams};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
@@ -12,6 +15,7 @@ use super::{Action, COMMAND, Probe, TASK_FILE, TASK_FOLDER, Task, VOLUME};
 use crate::engine::{Meter, Request};
 use crate::etcd::Database;
 use crate::etcd::datadir::{Findings, Remains};
+use crate::etcd::volume::bytes_in;
 use crate::etcd::workload::Workload;
 use crate::failure::{Failure, Reason, Result, chain};
 use crate::k8s::{self, Seen};
@@ -51,6 +55,26 @@ pub fn knows_user(workload: &Workload) -> bool {
     of_container.or(workload.pod.security_context.as_ref().and_then(|context| context.run_as_user)).is_some()
 }
 
+/// An etcd with no user of its own may be root, on a volume that only root can write to.
+fn users(workload: &Workload) -> Vec<Option<i64>> {
+    let of_container = workload.container.security_context.as_ref().and_then(|context| context.run_as_non_root);
+    let is_non_root =
+        of_container.or(workload.pod.security_context.as_ref().and_then(|context| context.run_as_non_root));
+    if knows_user(workload) || is_non_root == Some(true) { vec![None] } else { vec![Some(0), None] }
+}
+
+/// The page cache counts against the limit. With as much room as etcd has, neither our check nor etcd's first start has
+/// to wait for the disk.
+fn memory_limits(workload: &Workload) -> Vec<Option<Quantity>> {
+    let (etcds, enough) = (limit_of(workload, "memory"), Quantity("256Mi".into()));
+    let is_more = etcds.as_ref().is_none_or(|etcds| bytes_in(etcds) > bytes_in(&enough));
+    is_more.then_some(etcds).into_iter().chain([Some(enough)]).collect()
+}
+
+fn limit_of(workload: &Workload, resource: &str) -> Option<Quantity> {
+    workload.container.resources.as_ref()?.limits.as_ref()?.get(resource).cloned()
+}
+
 impl Helper<'_> {
     fn pods(&self) -> Api<Pod> {
         self.database.api()
@@ -67,33 +91,29 @@ impl Helper<'_> {
             Secret { metadata: k8s::own_metadata(&self.name, self.owner), data: Some(data), ..Secret::default() };
         k8s::create_own(&self.database.api(), &secret).await?;
 
-        let mut pod = self.pod(setup, task);
-        // An etcd with no user of its own may be root, on a volume that only root can write to. Admission may say no.
-        let may_be_root = !knows_user(setup.workload) && !pod["spec"].to_string().contains(r#""runAsNonRoot":true"#);
-        let as_given = k8s::from_json::<Pod>("the helper pod", &pod)?;
-        if may_be_root {
-            pod["spec"]["containers"][0]["securityContext"]["runAsUser"] = 0.into();
-            match k8s::create_own(&self.pods(), &k8s::from_json("the helper pod", &pod)?).await {
-                Err(failure) if failure.reason == Reason::ApiRejected => {}
-                created => return created.map(drop),
+        // Admission or a quota may refuse what we would rather have.
+        let mut created = Ok(());
+        for (user, memory) in itertools::iproduct!(users(setup.workload), memory_limits(setup.workload)) {
+            let pod = k8s::from_json("the helper pod", &self.pod(setup, task, user, memory))?;
+            created = k8s::create_own(&self.pods(), &pod).await.map(drop);
+            if created.as_ref().err().is_none_or(|failure| failure.reason != Reason::ApiRejected) {
+                break;
             }
         }
-        k8s::create_own(&self.pods(), &as_given).await.map(drop)
+        created
     }
 
     /// It runs as etcd does and where etcd may, but has none of its labels, so that no Service takes it for a member.
-    fn pod(&self, setup: &Setup, task: &Task) -> Value {
+    fn pod(&self, setup: &Setup, task: &Task, user: Option<i64>, memory: Option<Quantity>) -> Value {
         let (etcd, container) = (&setup.workload.pod, &setup.workload.container);
         let mut metadata = k8s::own_metadata(&self.name, self.owner);
         let no_mesh = [("sidecar.istio.io/inject", "false"), ("linkerd.io/inject", "disabled")];
         metadata.annotations.get_or_insert_default().extend(no_mesh.map(|(key, value)| (key.into(), value.into())));
         let mut security = container.security_context.clone().unwrap_or_default();
         security.read_only_root_filesystem = Some(true);
-        let cpu_limit = container.resources.as_ref().and_then(|resources| resources.limits.as_ref()?.get("cpu"));
-        let mut resources = json!({"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": {"memory": "256Mi"}});
-        if let Some(limit) = cpu_limit {
-            resources["limits"]["cpu"] = json!(limit);
-        }
+        security.run_as_user = security.run_as_user.or(user);
+        let limits = [("cpu", limit_of(setup.workload, "cpu")), ("memory", memory)];
+        let limits: BTreeMap<_, _> = limits.into_iter().filter_map(|(name, limit)| Some((name, limit?))).collect();
         let own_pull_secrets =
             self.database.cluster.own_pod.iter().flat_map(|own| own.pull_secrets(&self.database.namespace));
         let (stays, receives) = (matches!(task.action, Action::Stay), matches!(task.action, Action::Receive(_)));
@@ -122,7 +142,7 @@ impl Helper<'_> {
                     "stdin": receives,
                     "stdinOnce": receives,
                     "securityContext": security,
-                    "resources": resources,
+                    "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": limits},
                     "terminationMessagePolicy": "FallbackToLogsOnError",
                     "volumeMounts": [
                         {"name": "task", "mountPath": TASK_FOLDER, "readOnly": true},

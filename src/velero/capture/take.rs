@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ObjectMeta};
 use serde_json::json;
@@ -15,10 +16,10 @@ use serde_json::json;
 use super::live::{Live, Selection};
 use super::{Capture, Choices};
 use crate::engine::Journal;
-use crate::failure::{Failure, Reason, Result, some_of};
+use crate::failure::{Class, Failure, Reason, Result, some_of};
 use crate::k8s;
 use crate::retry::Pauses;
-use crate::spec::{CaptureGroup, Volumes};
+use crate::spec::{CaptureGroup, Filter, Volumes};
 use crate::velero::api::{BACKUP, End, MAX_SETBACKS, admit_snapshots, apply_filter};
 use crate::velero::archive::ObjectId;
 use crate::velero::catalog::NAMESPACES;
@@ -39,7 +40,7 @@ pub enum Subject<'a> {
         volumes: Option<&'a Volumes>,
     },
     /// Velero adds the definition of each custom type of which a Backup holds an object, and only those.
-    Foundation { custom: Vec<String>, needed: BTreeSet<ObjectId> },
+    Foundation { custom: Vec<String>, needed: BTreeSet<ObjectId>, samples: Vec<LabelSelector> },
 }
 
 enum Rejection {
@@ -151,6 +152,10 @@ impl Capture {
             Reason::BackupIncomplete.failed(format!("the Backup {name} lacks {}", some_of(&missing))).hint(&logs);
         let unseen = missing.iter().map(|id| &id.type_name).dedup().filter(|of| !stored.objects.contains_key(*of));
         Ok(match (subject, some_of(unseen)) {
+            // A sample may have gone meanwhile. The step's next try takes every object.
+            (Subject::Foundation { samples, .. }, _) if !samples.is_empty() => {
+                Err(Rejection::Bad(incomplete.class(Class::Temporary)))
+            }
             (Subject::Foundation { .. }, _) => Err(Rejection::Bad(incomplete.hint(
                 "A definition is taken only while its type has an object, and only if it is not excluded from backups. \
                  Capture again with a new request id.",
@@ -203,6 +208,9 @@ impl Capture {
             "snapshotVolumes": false,
             "defaultVolumesToFsBackup": false,
         });
+        if let Subject::Foundation { samples, .. } = subject {
+            apply_filter(&mut spec, &Filter { selectors: samples.clone(), cluster_scoped: true, ..Filter::default() });
+        }
         if let Subject::Group { selection, volumes } = subject {
             apply_filter(&mut spec, selection.filter);
             for (setting, value) in json!(volumes).as_object().into_iter().flatten() {

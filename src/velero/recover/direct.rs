@@ -28,10 +28,17 @@ use crate::velero::stored;
 
 pub const BACKUP_LABEL: &str = "velero.io/backup-name";
 const WRITES_AT_ONCE: usize = 32;
+/// Of the objects that are being written. Each is in memory several times over.
+const BYTES_AT_ONCE: usize = 8 << 20;
 /// Small types are read in one pass over the tarball and held. A type past this size is streamed by itself.
 const BATCH_BYTES: usize = 4 << 20;
 /// For one object, before the whole step is left to the runner's retries.
 const RETRIES: u32 = 8;
+
+fn at_once<'a>(items: impl Iterator<Item = &'a Rc<Item>>) -> usize {
+    let largest = items.map(|item| item.size).max().unwrap_or(0);
+    (BYTES_AT_ONCE / (largest + 1)).clamp(1, WRITES_AT_ONCE)
+}
 
 /// Whether we have created it, and were stopped before we could name its fields' managers.
 pub fn lacks_its_managers(stored: &Item, live: &ObjectMeta) -> bool {
@@ -54,7 +61,7 @@ impl Group {
             .as_ref()
             .ok_or_else(|| Reason::SetDamaged.failed(format!("the Backup {} has no tarball", self.backup)))?;
         let by_id: HashMap<&ObjectId, &Rc<Item>> = items.iter().map(|item| (&item.id, item)).collect();
-        let (sender, mut receiver) = tokio::sync::mpsc::channel(WRITES_AT_ONCE);
+        let (sender, mut receiver) = tokio::sync::mpsc::channel(at_once(items.iter()));
         let objects = stream::poll_fn(move |context| receiver.poll_recv(context))
             .map(|(id, object)| (by_id[&id].clone(), object));
         let wanted = items.iter().map(|item| item.id.clone()).collect();
@@ -144,7 +151,8 @@ impl Writer<'_> {
             }
             Ok(())
         };
-        let outage = objects.map(Ok).try_for_each_concurrent(WRITES_AT_ONCE, write).await.err();
+        let outage =
+            objects.map(Ok).try_for_each_concurrent(at_once(work.iter().map(|(item, _)| item)), write).await.err();
         if let Some(failure) = outage.clone().filter(|failure| failure.class != Class::Temporary) {
             return Err(failure);
         }
