@@ -74,9 +74,8 @@ pub fn parse(text: &str) -> Result<Vec<Document>> {
     }
     for Document { body, .. } in &mut documents {
         let Body::Protection(protection) = body else { continue };
-        let is_named =
-            |value: &&&Value| protection.recipe.as_ref().is_some_and(|it| value["metadata"]["name"] == it.name);
-        if let Some(recipe) = values.iter().filter(|value| value["kind"] == recipe::KIND).find(is_named) {
+        let is_named = |value: &&&Value| protection.recipe.as_ref().is_some_and(|it| recipe::is_named(value, &it.name));
+        if let Some(recipe) = values.iter().find(is_named) {
             problems.extend(compiled(protection, recipe));
         }
     }
@@ -121,6 +120,11 @@ fn unlisted(value: &Value) -> &[Value] {
 fn read(value: &Value, problems: &Problems) -> Option<Document> {
     let mut top = Fields::new(value, problems);
     let kind = top.required("kind").text()?;
+    // Passed over as a kind that is not ours, a misspelt document would be missed in silence.
+    let is_near = |ours: &&str| (1..=2).contains(&strsim::osa_distance(&ours.to_lowercase(), &kind.to_lowercase()));
+    if let Some(meant) = [PROTECTION.0, ETCD.0].into_iter().find(is_near) {
+        top.get("kind").problem(format!("'{kind}' is unknown; the nearest known one is {meant}"));
+    }
     let (kind, api_version) = [PROTECTION, ETCD].into_iter().find(|(ours, _)| ours.eq_ignore_ascii_case(&kind))?;
     top.get("apiVersion").choice(&[(api_version, ())]);
     top.accept(&["status"]);

@@ -23,12 +23,15 @@ pub fn documents(text: &str) -> Result<Vec<Value>, String> {
 
 fn explained(error: &serde_yaml::Error, text: &str) -> String {
     let line = error.location().and_then(|place| text.lines().nth(place.line().checked_sub(1)?));
-    let is_tabbed = line.is_some_and(|line| line.trim_start_matches(' ').starts_with('\t'));
-    if is_tabbed {
-        format!("{error}; that line is indented with a tab, and YAML needs spaces")
-    } else {
-        error.to_string()
-    }
+    let cause = match line.unwrap_or_default() {
+        line if line.trim_start_matches(' ').starts_with('\t') => {
+            "; that line is indented with a tab, and YAML needs spaces"
+        }
+        line if line.starts_with("```") => "; that line is Markdown's fence",
+        _ if text.contains('\u{a0}') => "; the file has non-breaking spaces, as text that is copied from a page may",
+        _ => "",
+    };
+    format!("{error}{cause}")
 }
 
 /// Builds a value, and counts the values and the bytes of text so far.

@@ -11,7 +11,6 @@ use super::hooks::{self, Hook, HookAction, Targets, Test};
 use super::protection::{self, CaptureGroup, Entry, ExistingPolicy, Filter, Protection, RecoverStep};
 use super::{parse_duration, selector};
 
-pub const KIND: &str = "Recipe";
 const NOT_HONOURED: &str = "cannot be honoured; remove it, or say the same with labelSelector";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -39,6 +38,13 @@ struct Op {
 struct Recipe {
     groups: BTreeMap<String, Group>,
     ops: BTreeMap<String, Op>,
+}
+
+pub fn is_named(document: &Value, name: &str) -> bool {
+    let unheard = Problems::default();
+    let mut top = Fields::new(document, &unheard);
+    top.get("kind").choice(&[("Recipe", ())]).is_some()
+        && top.get("metadata").fields().get("name").text().as_deref() == Some(name)
 }
 
 /// Fills in the orders that the Recipe has workflows for.

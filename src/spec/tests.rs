@@ -132,6 +132,7 @@ fn a_snapshot_document_cannot_carry_a_restore() {
 #[test]
 fn a_file_without_our_kinds_says_so() {
     assert_problems("", &["holds no VolumeReplicationGroup"]);
+    assert_problems(&format!("{}\n---\nkind: EtcdOpRequest", vrg("{}")), &["the nearest known one is EtcdOpsRequest"]);
     assert_problems("just words", &["must be a mapping"]);
     assert_problems(&"#".repeat(MAX_BYTES + 1), &["larger than the limit"]);
 }

@@ -13,6 +13,9 @@ use crate::k8s;
 
 pub const JOB_UID_LABELS: [&str; 2] = ["batch.kubernetes.io/controller-uid", "controller-uid"];
 
+/// Velero restores what an object with this annotation refers to, whatever the Restore's filters and scope.
+pub const LIFTS_FILTERS: &str = "restore.velero.io/must-include-additional-items";
+
 /// The starts of the labels and annotations that the cluster or a restore sets, and that say nothing of the content.
 const INCIDENTAL: [&str; 12] = [
     "batch.kubernetes.io/controller-uid",
@@ -40,6 +43,7 @@ pub struct Item {
     pub size: usize,
     pub nature: Nature,
     pub is_applied: bool,
+    pub lifts_filters: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -71,7 +75,18 @@ impl Item {
             object.types.as_ref().and_then(|types| types.api_version.rsplit('/').next()).unwrap_or_default().into();
         let (labels, owners) = (object.metadata.labels.clone().into(), object.owner_references().into());
         let (nature, is_applied) = (nature(&id, &object), is_applied(&object));
-        Self { version, labels, owners, size, nature, is_applied, digest: digest(&id.type_name, object), id }
+        let lifts_filters = object.annotations().contains_key(LIFTS_FILTERS);
+        Self {
+            lifts_filters,
+            version,
+            labels,
+            owners,
+            size,
+            nature,
+            is_applied,
+            digest: digest(&id.type_name, object),
+            id,
+        }
     }
 
     pub fn controller(&self) -> Option<&OwnerReference> {

@@ -98,6 +98,10 @@ async fn nothing_is_written_outside_the_namespace_and_the_scope_that_the_request
     forger.recover("Auto").cli().await.refused("SetDamaged").says("does not hold that object");
     forger.extend(GROUP, |it| add_object(it, &format!("x/../{own}"), &config_map("forged", &namespace))).await;
     forger.recover("Auto").cli().await.refused("SetDamaged").says("no such path");
+    let mut wider = config_map("forged", &namespace);
+    wider["metadata"]["annotations"] = json!({"restore.velero.io/must-include-additional-items": "true"});
+    forger.extend(GROUP, |it| add_object(it, &own, &wider)).await;
+    forger.recover("Velero").cli().await.refused("SetDamaged").says("would write outside the namespace");
     forger.extend(GROUP, |_| {}).await;
     let foreign = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": format!("{namespace}-new")}});
     forger.extend(FOUNDATION, |it| add_object(it, "namespaces/cluster", &foreign)).await;

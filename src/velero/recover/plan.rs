@@ -15,7 +15,7 @@ use crate::s3::Object;
 use crate::spec::{ExistingPolicy, Filter, RecoverStep, work_in};
 use crate::velero::archive::ObjectId;
 use crate::velero::catalog::{self, DEFINITIONS, NAMESPACES};
-use crate::velero::item::{Item, Nature};
+use crate::velero::item::{Item, LIFTS_FILTERS, Nature};
 use crate::velero::location::Location;
 use crate::velero::manifest::{Manifest, StoredBackup};
 use crate::velero::stored::{self, Depth, Reading};
@@ -175,6 +175,15 @@ impl Recover {
             let empty = Reason::NothingSelected
                 .refused(format!("its selector matches no object in the group '{}'", group.name));
             return Err(empty.hint("Correct it, or set allowEmpty: true on the step."));
+        }
+        if let Some(item) = objects.iter().find(|item| item.lifts_filters && !filter.cluster_scoped) {
+            let wider = format!(
+                "{} has the annotation {LIFTS_FILTERS}, by which Velero would write outside the namespace",
+                item.id
+            );
+            return Err(Reason::SetDamaged
+                .refused(wider)
+                .hint("Leave it out of the step, or set includeClusterResources: true there."));
         }
         let status_of = step.status_of.as_ref().map(names_of).transpose()?.unwrap_or_default();
         Ok(PlannedStep { group: group.clone(), existing: step.existing, status_of, filter, objects, left: Vec::new() })
