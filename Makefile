@@ -18,7 +18,7 @@ test:
 sweep:
 	$(LAB) up argo flux
 	cargo fetch --locked
-	SWEEP_ALL=1 $(LAB) exec cargo test --release --offline --test e2e -- --test-threads 6 --nocapture sweep::$(ONLY)
+	SWEEP_ALL=1 $(LAB) exec cargo test --release --offline --test e2e -- --test-threads 8 --nocapture sweep::$(ONLY)
 
 fuzz:
 	$(LAB) install

@@ -124,9 +124,24 @@ impl Database {
         // A volume is reclaimed only once a claim that had it is gone, so one that was merely offered is given such a claim.
         let mut spec = json!({"persistentVolumeReclaimPolicy": policy});
         if phase(&found) != "Released" {
-            spec["claimRef"] = json!({"namespace": self.namespace, "name": "stepback-released", "uid": volume.uid});
+            spec["claimRef"] = self.no_claim(volume);
         }
         self.patch_volume(volume, None, spec).await
+    }
+
+    /// Takes back the first half of a [`Self::bind`], after which any new claim of that name could get the volume.
+    pub(super) async fn withdraw_offer(&self, volume: &Volume) -> Result<()> {
+        let Some(found) = self.find_volume(volume).await? else { return Ok(()) };
+        if found.spec.as_ref().and_then(|spec| spec.claim_ref.as_ref()).is_some_and(|claim| claim.uid.is_none()) {
+            let patch = json!({"metadata": {"resourceVersion": found.resource_version()}, "spec": {"claimRef": self.no_claim(volume)}});
+            k8s::merge_if_there(&self.volumes(), &volume.name, patch).await?;
+        }
+        Ok(())
+    }
+
+    /// A reference that no claim will ever match.
+    fn no_claim(&self, volume: &Volume) -> Value {
+        json!({"namespace": self.namespace, "name": "stepback-released", "uid": volume.uid})
     }
 
     async fn live_claim(&self, volume: &PersistentVolume) -> Result<Option<PersistentVolumeClaim>> {

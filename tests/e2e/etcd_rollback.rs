@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use crate::lab::etcd::Etcd;
 use crate::lab::eventually;
 use crate::lab::kills::{kill_in_every_step, stop_in};
-use crate::lab::proxy::Proxy;
+use crate::lab::proxy::{Fault, Proxy};
 
 #[tokio::test]
 async fn once_the_old_volumes_have_gone_it_is_refused_and_a_rolled_back_restore_never_acts_again() {
@@ -22,6 +22,31 @@ async fn once_the_old_volumes_have_gone_it_is_refused_and_a_rolled_back_restore_
     restore.cli().await.succeeded();
     restore.to("etcd-rollback").cli().await.refused("TargetChanged").says("keepOldVolumes");
     etcd.assert_holds(&good).await;
+    etcd.lab.finish().await;
+}
+
+#[tokio::test]
+async fn a_staged_volume_that_was_offered_to_a_members_claim_does_not_get_it() {
+    let (etcd, proxy) = (Etcd::start("rollback-offer", "guide", 1).await, Proxy::to_api().await);
+    let ((_, damaged), before) = (etcd.snapshot_and_damage().await, etcd.setup().await);
+    let restore = etcd.restore("back", "").through(&proxy);
+    proxy.once(Fault::Reject(422), |call| {
+        call.is("POST", "claims") && call.body["metadata"]["name"] == "etcd-data-etcd-0"
+    });
+    restore.cli().await.failed("ApiRejected");
+
+    proxy.once(Fault::Pause, |call| call.is("POST", "claims"));
+    let (rollback, _) = (restore.to("etcd-rollback").spawn(), proxy.await_held().await);
+    let wanted = json!({"namespace": etcd.lab.namespace, "name": "etcd-data-etcd-0"});
+    let offered =
+        etcd.lab.list("persistentvolumes").await.into_iter().filter(|it| it["spec"]["claimRef"]["uid"].is_null());
+    let is_its =
+        |volume: &Value| ["namespace", "name"].iter().all(|key| volume["spec"]["claimRef"][key] == wanted[key]);
+    assert_eq!(offered.filter(is_its).count(), 1);
+    proxy.resume();
+    rollback.finish().await.succeeded();
+    assert_eq!((etcd.setup().await, etcd.keys_of(0).await), (before, damaged));
+    etcd.assert_tidy(&Value::Null).await;
     etcd.lab.finish().await;
 }
 

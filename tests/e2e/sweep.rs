@@ -15,7 +15,7 @@ use self::scene::Scene;
 use crate::lab::proxy::{Call, Fault};
 
 /// Of the clusters on which a scene's rollbacks are tried side by side.
-const LANES: usize = 2;
+const LANES: usize = 3;
 
 fn is_whole() -> bool {
     std::env::var_os("SWEEP_ALL").is_some()
@@ -78,10 +78,12 @@ async fn roll_back_from_each_write(name: &str) {
         }
         scene.finish().await;
     };
+    let from: usize = std::env::var("SWEEP_FROM").map_or(0, |write| write.parse().unwrap());
     match is_whole() {
-        true => {
-            drop(futures::future::join_all((0..LANES).map(|first| lane((first..999).step_by(LANES).collect()))).await)
-        }
+        true => drop(
+            futures::future::join_all((from..from + LANES).map(|first| lane((first..999).step_by(LANES).collect())))
+                .await,
+        ),
         false => lane(vec![pick(name, 20), 20 + pick(name, 20), 40 + pick(name, 20)]).await,
     }
 }

@@ -16,6 +16,9 @@ impl Swap<'_> {
     pub async fn bind_volumes(self) -> Result<()> {
         let (choices, target) = (self.choices(), self.target().await?);
         self.guard().await?;
+        // A restore that is being rolled back may have offered its own volumes to the members' claims.
+        let spare = choices.done.outgoing.iter().filter(|volume| volume.is_spare);
+        try_join_all(spare.map(|volume| self.database.withdraw_offer(volume))).await?;
         let bound = choices
             .starting_on()
             .map(|volume| self.database.bind(volume, self.member_claim(&target.workload, volume.member)));
