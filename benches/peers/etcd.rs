@@ -87,7 +87,7 @@ pub async fn gigabyte() {
             .with("`etcdctl snapshot save`, `etcdutl snapshot status` and `curl`", async |_| {
                 timed(&format!("{save}; {CURL} -T {folder}/db {endpoint}/etcd/{peers_key}")).await
             })
-            .with("The floor: `curl` alone, of the saved file", async |_| {
+            .with("`curl` alone, of the saved file", async |_| {
                 timed(&format!("{CURL} -T {folder}/db {endpoint}/etcd/{peers_key}")).await
             })
             .run()
@@ -108,7 +108,7 @@ pub async fn gigabyte() {
             .with("`curl` and `etcdutl`", async |_| {
                 on_clean_disk(format!("{tools}; {CURL} -o {folder}/db {endpoint}/etcd/{peers_key}; {restore}")).await
             })
-            .with("The floor: `curl` and `sync`", async |_| {
+            .with("`curl` and `sync` alone", async |_| {
                 on_clean_disk(format!("{CURL} -o {folder}/db {endpoint}/etcd/{peers_key}; sync {folder}/db")).await
             })
             .run()
