@@ -14,6 +14,7 @@ mod census;
 mod contents;
 mod keyhash;
 mod raft;
+mod sorter;
 mod stage;
 mod trailer;
 mod unpack;

@@ -56,7 +56,8 @@ impl Preview {
             let live = tokio::task::spawn_blocking(|| Census::of(file))
                 .await
                 .map_err(|error| Reason::Internal.failed(error))?;
-            self.changes = live.ok().map(|live| self.snapshot.changes_from(&live));
+            self.changes =
+                live.ok().map(|mut live| self.snapshot.changes_from(&mut live)).transpose().map_err(no_room)?;
         }
         if self.changes.is_none() {
             database.progress().note("no member gives its data, so it is not known which keys would be lost");
@@ -65,7 +66,7 @@ impl Preview {
     }
 
     pub fn add_to(&self, mut summary: Summary) -> Summary {
-        let (keys, revision) = (self.snapshot.keys(), self.snapshot.revision);
+        let (keys, revision) = (self.snapshot.keys, self.snapshot.revision);
         summary.message += &format!(": {keys} keys at revision {revision}");
         if let Some(time) = self.time {
             let age = k8s_openapi::jiff::SignedDuration::from_secs(Timestamp::now().duration_since(time).as_secs());

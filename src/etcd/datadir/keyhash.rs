@@ -5,27 +5,19 @@
 //! files: its own CRC, and its key's digest. Sorting the digests finds the newest rows, and their CRCs are then joined.
 
 use std::fs::File;
-use std::io::{self, BufReader, BufWriter, Read, Seek, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, BufWriter, Seek, Write};
+use std::path::Path;
 
 use crc_fast::{CrcAlgorithm, Digest};
-use itertools::Itertools;
 
 use super::damaged;
-
-/// Digests that are sorted in memory at a time, at 16 bytes each.
-const RUN: usize = 1 << 19;
-/// The bits of an entry that hold the row's index. One more marks a tombstone, and the rest are the digest.
-const INDEX_BITS: u32 = 31;
+use super::sorter::{INDEX_BITS, Sorter, records};
 
 pub struct KeyHash {
-    scratch: PathBuf,
     /// For each row, its CRC and its length, with the length's top bit set if it counts in any case.
     crcs: BufWriter<File>,
-    rows: u32,
-    run: Vec<u128>,
-    run_length: usize,
-    sorted_runs: Vec<(File, usize)>,
+    /// From the top: the digest of the row's key, the row's index, and a bit for a tombstone.
+    keys: Sorter,
 }
 
 pub struct Row {
@@ -78,29 +70,17 @@ fn join(state: u32, crc: u32, length: usize) -> u32 {
 impl KeyHash {
     pub fn new(scratch: &Path) -> io::Result<Self> {
         let crcs = BufWriter::with_capacity(1 << 16, tempfile::tempfile_in(scratch)?);
-        Ok(Self { scratch: scratch.into(), crcs, rows: 0, run: Vec::new(), run_length: RUN, sorted_runs: Vec::new() })
+        Ok(Self { crcs, keys: Sorter::new(scratch) })
     }
 
     pub fn push(&mut self, row: &Row) -> io::Result<()> {
         let length = row.crc.0.get_amount();
-        if self.rows >> INDEX_BITS != 0 || length >> 31 != 0 {
-            return Err(damaged("it has more than 2 billion rows, or one of more than 2 GiB"));
+        if length >> 31 != 0 {
+            return Err(damaged("it has a row of more than 2 GiB"));
         }
         let note = u64::from(row.is_history) << 63 | length << 32 | u64::from(row.crc.state());
         self.crcs.write_all(&note.to_le_bytes())?;
-        self.run.push(row.digest << (INDEX_BITS + 1) | u128::from(self.rows) << 1 | u128::from(row.is_tombstone));
-        self.rows += 1;
-        if self.run.len() == self.run_length { self.spill() } else { Ok(()) }
-    }
-
-    fn spill(&mut self) -> io::Result<()> {
-        self.run.sort_unstable();
-        let mut file = BufWriter::with_capacity(1 << 16, tempfile::tempfile_in(&self.scratch)?);
-        self.run.iter().try_for_each(|entry| file.write_all(&entry.to_le_bytes()))?;
-        file.rewind()?;
-        self.sorted_runs.push((file.into_inner()?, self.run.len()));
-        self.run.clear();
-        Ok(())
+        self.keys.push(|index| (row.digest << INDEX_BITS | index) << 1 | u128::from(row.is_tombstone))
     }
 
     /// The hash, and the number of live keys.
@@ -110,7 +90,7 @@ impl KeyHash {
         let mut start = Crc::standard();
         start.update(b"key");
         let mut state = start.state();
-        for (index, note) in records(self.crcs.get_ref(), self.rows as usize).enumerate() {
+        for (index, note) in records(self.crcs.get_ref(), self.keys.rows()).enumerate() {
             let note = u64::from_le_bytes(note?);
             if note >> 63 == 1 || is_live[index / 64] >> (index % 64) & 1 == 1 {
                 state = join(state, note as u32, (note << 1 >> 33) as usize);
@@ -121,28 +101,14 @@ impl KeyHash {
 
     /// A bit for each row.
     fn live_rows(&mut self) -> io::Result<Vec<u64>> {
-        self.spill()?;
-        self.run = Vec::new();
-        let runs = self.sorted_runs.iter().map(|(file, length)| records(file, *length).map_ok(u128::from_le_bytes));
-        let entries = runs.kmerge_by(|a, b| a.as_ref().ok() < b.as_ref().ok());
-        let mut is_live = vec![0; (self.rows as usize).div_ceil(64)];
-        entries.process_results(|entries| {
-            let digest = |entry: u128| entry >> (INDEX_BITS + 1);
-            let newest = entries.coalesce(|a, b| if digest(a) == digest(b) { Ok(b) } else { Err((a, b)) });
-            for index in newest.filter(|entry| entry & 1 == 0).map(|entry| (entry as u32 >> 1) as usize) {
-                is_live[index / 64] |= 1 << (index % 64);
-            }
-        })?;
+        let mut is_live = vec![0; self.keys.rows().div_ceil(64)];
+        for newest in self.keys.greatest_of_each(INDEX_BITS + 1)? {
+            let newest = newest? as u32 as usize;
+            let (index, is_tombstone) = (newest >> 1, newest & 1 == 1);
+            is_live[index / 64] |= u64::from(!is_tombstone) << (index % 64);
+        }
         Ok(is_live)
     }
-}
-
-fn records<const SIZE: usize>(file: &File, count: usize) -> impl Iterator<Item = io::Result<[u8; SIZE]>> {
-    let mut reader = BufReader::with_capacity(1 << 14, file);
-    (0..count).map(move |_| {
-        let mut record = [0; SIZE];
-        reader.read_exact(&mut record).map(|()| record)
-    })
 }
 
 #[cfg(test)]
@@ -159,9 +125,8 @@ mod tests {
         fn it_equals_the_plain_crc_of_the_rows_that_count(
             rows in prop::collection::vec((0..20u128, any::<bool>(), prop_oneof![0..50usize, 65_000..70_000usize]), 0..60),
             compacted in 0..70usize,
-            run_length in 1..30usize,
         ) {
-            let mut hash = KeyHash { run_length, ..KeyHash::new(&std::env::temp_dir()).unwrap() };
+            let mut hash = KeyHash::new(&std::env::temp_dir()).unwrap();
             let (mut counted, mut live) = (b"key".to_vec(), 0);
             for (index, &(digest, is_tombstone, length)) in rows.iter().enumerate() {
                 let (bytes, mut crc) = (vec![index as u8 + 1; length], Crc::joinable());
