@@ -17,6 +17,7 @@ mod release;
 mod sets;
 mod stored;
 mod verify;
+mod volume_data;
 
 pub use self::capture::Capture;
 pub use self::manifest::Manifest;

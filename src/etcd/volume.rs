@@ -27,8 +27,11 @@ pub struct Volume {
     pub is_spare: bool,
 }
 
-pub fn bytes_in(quantity: &Quantity) -> Option<u64> {
-    quantity.0.parse::<bytesize::ByteSize>().ok().map(|size| size.0)
+pub fn bytes_in(Quantity(text): &Quantity) -> Option<u64> {
+    // A small m is a thousandth, and the API server writes 1.2Gi so.
+    let (number, parts) = text.strip_suffix('m').map_or((text.as_str(), 1.0), |thousandths| (thousandths, 1000.0));
+    let plain = number.parse::<f64>().map(|number| (number / parts).ceil() as u64);
+    plain.or_else(|_| text.parse::<bytesize::ByteSize>().map(|size| size.0)).ok()
 }
 
 pub fn volume_name(claim: &PersistentVolumeClaim) -> Option<&String> {
@@ -185,12 +188,11 @@ impl Database {
 
     pub(super) async fn await_bound(&self, claim: &str, volume: &Volume) -> Result<()> {
         k8s::until(self.progress(), &self.api::<PersistentVolumeClaim>(), claim, |found| {
-            let is_bound = found.and_then(|found| found.status.as_ref()?.phase.as_deref()) == Some("Bound");
             match found.filter(|found| found.metadata.deletion_timestamp.is_none()).map(volume_name) {
                 None => Err(Reason::TargetChanged.failed(format!("the claim {claim} has been deleted"))),
                 Some(Some(other)) if *other != volume.name => Err(Reason::TargetChanged
                     .failed(format!("the claim {claim} is bound to {other}, not to {}", volume.name))),
-                Some(_) if is_bound => Ok(Seen::Ready(())),
+                Some(_) if found.is_some_and(k8s::is_bound) => Ok(Seen::Ready(())),
                 Some(_) => Ok(Seen::Waiting(format!("the claim {claim} to be bound to {}", volume.name))),
             }
         })
@@ -207,5 +209,17 @@ fn fit(claim: &mut PersistentVolumeClaim, volume: PersistentVolume) {
     spec.storage_class_name = Some(volume.storage_class_name.unwrap_or_default());
     if let Some(capacity) = too_small {
         spec.resources.get_or_insert_default().requests = Some([("storage".into(), capacity)].into());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_form_of_a_quantity_is_read_as_kubernetes_means_it() {
+        let forms = ["2Gi", "1536Mi", "3G", "500k", "1e9", "4096", "1288490188800m"];
+        let bytes = [2 << 30, 1536 << 20, 3_000_000_000, 500_000, 1_000_000_000, 4096, 1_288_490_189];
+        assert_eq!(forms.map(|text| bytes_in(&Quantity(text.into()))), bytes.map(Some));
     }
 }

@@ -1,6 +1,6 @@
 //! What objects say of themselves.
 
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use serde_json::Value;
 
 /// The conditions in an untyped `status`.
@@ -23,6 +23,10 @@ pub fn has_condition(pod: &Pod, name: &str) -> bool {
 
 pub fn is_ready(pod: &Pod) -> bool {
     pod.metadata.deletion_timestamp.is_none() && has_condition(pod, "Ready")
+}
+
+pub fn is_bound(claim: &PersistentVolumeClaim) -> bool {
+    claim.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Bound")
 }
 
 pub fn claims_of(pod: &Pod) -> impl Iterator<Item = &String> {

@@ -25,22 +25,26 @@ pub async fn until<K: Object, T>(
     mut judge: impl FnMut(Option<&K>) -> Result<Seen<T>>,
 ) -> Result<T> {
     let named = watcher::Config::default().fields(&format!("metadata.name={name}"));
-    until_all(progress, api, named, |objects| judge(objects.values().next())).await
+    until_all(progress, api, named, Some, |objects| judge(objects.values().next())).await
 }
 
-/// The same for all objects that `which` selects, by name.
-pub async fn until_all<K: Object, T>(
+/// The same for all objects that `which` selects. Each state is looked at once, and `judge` sees what `keep` made of it.
+pub async fn until_all<K: Object, V, T>(
     progress: &Progress,
     api: &Api<K>,
     which: watcher::Config,
-    mut judge: impl FnMut(&BTreeMap<String, K>) -> Result<Seen<T>>,
+    keep: impl Fn(K) -> Option<V>,
+    mut judge: impl FnMut(&BTreeMap<String, V>) -> Result<Seen<T>>,
 ) -> Result<T> {
     let (mut events, mut objects) = (pin!(watcher(api.clone(), which.timeout(45))), BTreeMap::new());
     while let Some(event) = events.try_next().await? {
         let is_whole = !matches!(event, Event::Init | Event::InitApply(_));
         match event {
             Event::Init => objects.clear(),
-            Event::InitApply(object) | Event::Apply(object) => _ = objects.insert(object.name_any(), object),
+            Event::InitApply(object) | Event::Apply(object) => match (object.name_any(), keep(object)) {
+                (name, Some(kept)) => _ = objects.insert(name, kept),
+                (name, None) => _ = objects.remove(&name),
+            },
             Event::Delete(object) => _ = objects.remove(&object.name_any()),
             Event::InitDone => {}
         }

@@ -1,9 +1,12 @@
 //! Conditions over an object's fields, as in Ramen's check hooks: `{$.spec.replicas} == {$.status.readyReplicas}`.
 //!
-//! kubectl's `{.status.phase}=Running` is one too. A comparison with a field that is missing is false.
+//! kubectl's `{.status.phase}=Running` is one too. A comparison with a field that is missing is false, and one with a
+//! path to several fields must hold for each.
 
+use std::borrow::Cow;
 use std::cmp::Ordering;
 
+use itertools::Itertools;
 use jsonpath_rust::JsonPath;
 use serde::Serialize;
 use serde_json::Value;
@@ -40,7 +43,7 @@ enum Node {
 #[derive(Clone, Debug, PartialEq)]
 enum Operand {
     Path(String),
-    Literal(String),
+    Literal(Value),
 }
 
 impl Expression {
@@ -64,11 +67,14 @@ impl Expression {
             return Ok(());
         }
         let show = |path: &&String| {
-            let found = Operand::Path(path.to_string()).of(object);
-            // A Secret's values must not reach the log.
-            let shown: Option<String> = found
-                .map(|value| if object["kind"] == "Secret" { "set".into() } else { value.chars().take(80).collect() });
-            format!("{path} is {}", shown.unwrap_or_else(|| "missing".into()))
+            let found = fields(path, object);
+            let shown: String = match found[..] {
+                [] => "missing".into(),
+                // A Secret's values must not reach the log.
+                _ if object["kind"] == "Secret" => "set".into(),
+                _ => found.into_iter().map(text).join(" ").chars().take(80).collect(),
+            };
+            format!("{path} is {shown}")
         };
         Err(self.root.paths().iter().map(show).collect::<Vec<_>>().join(", "))
     }
@@ -79,11 +85,10 @@ impl Node {
         match self {
             Self::Any(nodes) => nodes.iter().any(|node| node.holds(object)),
             Self::All(nodes) => nodes.iter().all(|node| node.holds(object)),
-            Self::Holds(operand) => operand.of(object).is_some_and(|value| !value.eq_ignore_ascii_case("false")),
-            Self::Compare(left, accepted, right) => left
-                .of(object)
-                .zip(right.of(object))
-                .is_some_and(|(left, right)| accepted.contains(&compare(&left, &right))),
+            Self::Holds(operand) => operand.each(object, |value| !text(value).eq_ignore_ascii_case("false")),
+            Self::Compare(left, accepted, right) => {
+                left.each(object, |left| right.each(object, |right| accepted.contains(&compare(left, right))))
+            }
         }
     }
 
@@ -97,27 +102,34 @@ impl Node {
     }
 }
 
-/// As numbers if both are, and with `True` the same as `true`.
-fn compare(left: &str, right: &str) -> Ordering {
+/// As numbers if both read so, and with `True` the same as `true`. The texts `1.1` and `1.10` are versions, and differ.
+fn compare(left: &Value, right: &Value) -> Ordering {
+    let (is_text, left, right) = (left.is_string() && right.is_string(), text(left), text(right));
     match (left.parse::<f64>(), right.parse::<f64>()) {
-        (Ok(left), Ok(right)) => left.total_cmp(&right),
+        (Ok(one), Ok(other)) if one != other || !is_text => one.total_cmp(&other),
         _ if ["true", "false"].iter().any(|it| left.eq_ignore_ascii_case(it) && right.eq_ignore_ascii_case(it)) => {
             Ordering::Equal
         }
-        _ => left.cmp(right),
+        _ => left.cmp(&right),
     }
 }
 
+fn text(value: &Value) -> Cow<'_, str> {
+    value.as_str().map_or_else(|| value.to_string().into(), Cow::from)
+}
+
+fn fields<'a>(path: &str, object: &'a Value) -> Vec<&'a Value> {
+    object.query(path).into_iter().flatten().filter(|value| !value.is_null()).collect()
+}
+
 impl Operand {
-    fn of(&self, object: &Value) -> Option<String> {
-        match self {
-            Self::Literal(text) => Some(text.clone()),
-            Self::Path(path) => match object.query(path).ok()?.first()? {
-                Value::Null => None,
-                Value::String(text) => Some(text.clone()),
-                other => Some(other.to_string()),
-            },
-        }
+    /// Whether it has a value, and all its values pass.
+    fn each(&self, object: &Value, passes: impl Fn(&Value) -> bool) -> bool {
+        let values = match self {
+            Self::Literal(value) => vec![value],
+            Self::Path(path) => fields(path, object),
+        };
+        !values.is_empty() && values.into_iter().all(passes)
     }
 }
 
@@ -173,7 +185,7 @@ impl Parser<'_> {
                 let is_valid = path.matches(['(', '[']).count() < MAX_DEPTH && Value::Null.query(&path).is_ok();
                 if is_valid { Ok(Operand::Path(path)) } else { Err(format!("has {path}, which is not a JSONPath")) }
             }
-            literal => Ok(Operand::Literal(literal.trim_matches(['"', '\'']).to_owned())),
+            literal => Ok(Operand::Literal(literal.trim_matches(['"', '\'']).into())),
         }
     }
 }
@@ -201,6 +213,18 @@ mod tests {
             "$.spec.replicas is 10, $.status.ready is 9"
         );
         assert_eq!(check("{.status.absent} != Failed").unwrap_err(), "$.status.absent is missing");
+    }
+
+    #[test]
+    fn nothing_passes_by_its_first_match_or_by_reading_like_the_same_number() {
+        let object = json!({"members": [{"up": true}, {"up": false}], "version": "1.1", "count": "10", "share": 1});
+        let check = |text| Expression::parse(text).unwrap().check(&object);
+        assert_eq!(check("{.members[*].up} == true").unwrap_err(), "$.members[*].up is true false");
+        assert!(check("{.members[*].up}").is_err() && check("{.version} == 1.10").is_err());
+        assert_eq!(
+            ["{.members[0].up}", "{.version} == 1.1", "{.count} > 9", "{.share} == 1.0"].map(check),
+            [const { Ok(()) }; 4]
+        );
     }
 
     #[test]

@@ -17,6 +17,9 @@ pub const LOCATION: Kind = Kind::new("velero.io", "v1", "BackupStorageLocation",
 /// How often one run tries again after an attempt was spoiled through no fault of its own.
 pub const MAX_SETBACKS: u32 = 3;
 
+/// What the API server says of a type that it does not serve.
+pub const NOT_SERVED: &str = "could not find the requested resource";
+
 /// How a Backup or Restore has ended.
 #[derive(Debug, PartialEq, Eq)]
 pub enum End {

@@ -5,7 +5,7 @@ mod preview;
 mod retention;
 mod take;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::try_join_all;
 use itertools::Itertools;
@@ -144,8 +144,11 @@ impl Capture {
     async fn take_foundation(&self, journal: &Journal<Choices>) -> Result<()> {
         let choices = journal.choices();
         let definitions = self.velero.cluster.global_api::<CustomResourceDefinition>();
-        let held =
-            choices.taken.values().flat_map(|backup| backup.objects.keys()).filter(|name| name.contains('.')).unique();
+        // What only Velero's plugins add to a group, such as a claim's snapshot, may have no object left by now.
+        let selected = self.groups.iter().flat_map(|group| catalog::select(&choices.types, &group.filter)).flatten();
+        let selected: BTreeSet<String> = selected.filter(|of| !of.group.is_empty()).map(ResourceType::name).collect();
+        let held = choices.taken.values().flat_map(|backup| backup.objects.keys());
+        let held = held.filter(|name| selected.contains(*name)).unique();
         let found = try_join_all(held.map(|name| definitions.get_metadata_opt(name))).await?;
         let custom = found.iter().flatten().map(ResourceExt::name_any).collect_vec();
         let needed = custom.iter().map(|name| ObjectId::new(catalog::DEFINITIONS, None, name));

@@ -29,6 +29,11 @@ const LEFT_TO_THE_CLUSTER: [&str; 11] = [
     "volumesnapshots.snapshot.storage.k8s.io",
 ];
 
+/// Velero takes these along with a claim's snapshot, and restores them with the claim.
+pub fn is_part_of_snapshot(type_name: &str) -> bool {
+    type_name.ends_with("snapshot.storage.k8s.io") || type_name == "datauploads.velero.io"
+}
+
 /// The types that a filter selects. Never none, because Velero would take an empty list for all.
 pub fn select<'a>(types: &'a [ResourceType], filter: &Filter) -> Result<Vec<&'a ResourceType>> {
     let in_scope = |found: &&ResourceType| found.namespaced || filter.cluster_scoped;

@@ -97,40 +97,37 @@ impl<'a> Finder<'a> {
         allow_empty: bool,
     ) -> Result<()> {
         let (has_seen_one, type_name) = (Cell::new(false), self.of.name());
-        let ready =
-            k8s::until_all(&cluster.progress, &self.api, watcher::Config::default().labels(&self.query()), |all| {
-                let mut found = all.values().filter(|object| self.takes(object)).peekable();
-                has_seen_one.set(has_seen_one.get() || found.peek().is_some());
-                if found.peek().is_none() && !allow_empty {
-                    return Ok(Seen::Waiting(format!("{}, of which there are none", self.describe())));
+        let (which, kind) = (watcher::Config::default().labels(&self.query()), &self.of.kind);
+        let look = |object: DynamicObject| self.takes(&object).then(|| readiness(&type_name, test, &object));
+        let ready = k8s::until_all(&cluster.progress, &self.api, which, look, |all| {
+            has_seen_one.set(has_seen_one.get() || !all.is_empty());
+            let failed = all.iter().find(|(_, it)| matches!(it, Readiness::Failed(_)));
+            match failed.or_else(|| all.iter().find(|(_, it)| **it != Readiness::Ready)) {
+                Some((name, Readiness::Failed(why))) => {
+                    Err(Reason::GateFailed.failed(format!("{kind} {name} has failed: {why}")))
                 }
-                let mut unready = found
-                    .map(|object| (object, readiness(&type_name, test, object)))
-                    .filter(|(_, it)| *it != Readiness::Ready);
-                match unready.next() {
-                    Some((object, Readiness::Failed(why))) => Err(Reason::GateFailed.failed(format!(
-                        "{} {} has failed: {why}",
-                        self.of.kind,
-                        object.name_any()
-                    ))),
-                    Some((object, Readiness::Pending(why))) => {
-                        Ok(Seen::Waiting(format!("{} {} ({why})", self.of.kind, object.name_any())))
-                    }
-                    _ => Ok(Seen::Ready(())),
+                Some((name, Readiness::Pending(why))) => Ok(Seen::Waiting(format!("{kind} {name} ({why})"))),
+                _ if all.is_empty() && !allow_empty => {
+                    Ok(Seen::Waiting(format!("{}, of which there are none", self.describe())))
                 }
-            });
+                _ => Ok(Seen::Ready(())),
+            }
+        });
         let overdue = async {
             tokio::time::sleep(timeout.unwrap_or(TO_APPEAR)).await;
             if timeout.is_none() && has_seen_one.get() {
                 tokio::time::sleep(DEFAULT_TIMEOUT - TO_APPEAR).await;
             }
+            match cluster.progress.activity().filter(|_| has_seen_one.get()) {
+                Some(activity) => Reason::GateFailed.failed(format!("the time ran out while {activity}")),
+                None => Reason::GateFailed
+                    .failed(format!("there are no {} to wait for", self.describe()))
+                    .hint("Correct its resource, name or labelSelector."),
+            }
         };
         tokio::select! {
             ready = ready => ready,
-            () = overdue => Err(match has_seen_one.get() {
-                true => Reason::GateFailed.failed(format!("the time ran out while {}", cluster.progress.activity().unwrap_or_default())),
-                false => Reason::GateFailed.failed(format!("there are no {} to wait for", self.describe())).hint("Correct its resource, name or labelSelector."),
-            }),
+            failure = overdue => Err(failure),
         }
     }
 }

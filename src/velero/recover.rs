@@ -156,7 +156,7 @@ impl Recover {
             let gone = || Reason::SetDamaged.failed(format!("the Backup {name} has gone from the bucket"));
             let backup = self.velero.import(&set.location, name).await?.ok_or_else(gone)?;
             let of_backup = set.groups.iter().find(|group| group.backup == *name);
-            self.velero.import_pod_volumes(&backup, of_backup.map_or(&[], |group| &group.pod_volumes)).await
+            self.velero.import_pod_volumes(&backup, of_backup.map_or(&[], |group| &group.data.pod_volumes)).await
         };
         let (_, division) =
             tokio::try_join!(try_join_all(set.manifest.backups().map(|backup| import(&backup.name))), self.divide())?;

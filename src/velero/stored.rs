@@ -13,6 +13,7 @@ use sha2::{Digest, Sha256};
 use super::archive::{self, ObjectId};
 use super::item::Item;
 use super::manifest::{StoredBackup, StoredFile};
+use super::volume_data::VolumeData;
 use crate::engine::{Meter, Progress};
 use crate::failure::{Failure, Reason, Result, some_of};
 use crate::k8s::{ResourceType, mark_on};
@@ -43,10 +44,7 @@ pub struct Reading {
     pub names: BTreeSet<ObjectId>,
     pub items: Vec<Item>,
     pub resource_list: Option<ResourceList>,
-    /// Of file-system backups, as Velero's objects.
-    pub pod_volumes: Vec<DynamicObject>,
-    /// Velero's word on how each volume was backed up.
-    pub volumes: Vec<serde_json::Value>,
+    pub data: VolumeData,
 }
 
 impl Reading {
@@ -61,8 +59,10 @@ impl Reading {
                 body.parse(&id).map(|(object, size)| self.items.push(Item::new(id, object, size)))
             })?,
             "-resource-list.json.gz" if depth == Depth::Names => self.resource_list = Some(unpack_json(source)?),
-            "-podvolumebackups.json.gz" => self.pod_volumes = unpack_json::<Option<_>>(source)?.unwrap_or_default(),
-            "-volumeinfo.json.gz" => self.volumes = unpack_json::<Option<_>>(source)?.unwrap_or_default(),
+            "-podvolumebackups.json.gz" => {
+                self.data.pod_volumes = unpack_json::<Option<_>>(source)?.unwrap_or_default()
+            }
+            "-volumeinfo.json.gz" => self.data.volumes = unpack_json::<Option<_>>(source)?.unwrap_or_default(),
             // Some stores keep the framing of an upload as if it were data.
             _ if role.ends_with(".gz") => _ = io::copy(&mut archive::gunzip(source), &mut io::sink())?,
             _ => {}
@@ -74,8 +74,8 @@ impl Reading {
         self.files.append(&mut other.files);
         self.names.append(&mut other.names);
         self.items.append(&mut other.items);
-        self.pod_volumes.append(&mut other.pod_volumes);
-        self.volumes.append(&mut other.volumes);
+        self.data.pod_volumes.append(&mut other.data.pod_volumes);
+        self.data.volumes.append(&mut other.data.volumes);
         Self {
             tarball: self.tarball.or(other.tarball),
             resource_list: self.resource_list.or(other.resource_list),
@@ -106,6 +106,11 @@ struct Results {
 impl Errors {
     pub fn lines(&self) -> impl Iterator<Item = &str> {
         self.velero.iter().chain(&self.cluster).chain(self.namespaces.values().flatten()).map(|line| line.trim())
+    }
+
+    /// Whether there are errors, and each has one of these signs.
+    pub fn all_show(&self, signs: &[&str]) -> bool {
+        self.lines().next().is_some() && self.lines().all(|line| signs.iter().any(|sign| line.contains(sign)))
     }
 }
 
@@ -152,6 +157,12 @@ async fn errors_in(bucket: &Bucket, path: &str) -> Result<Errors> {
 
 pub async fn restore_list(bucket: &Bucket, name: &str) -> Result<Option<ResourceList>> {
     gzipped_json(bucket, &format!("restores/{name}/restore-{name}-resource-list.json.gz")).await
+}
+
+/// Velero's word on how a Restore has filled each volume.
+pub async fn restored_volumes(bucket: &Bucket, name: &str) -> Result<Vec<serde_json::Value>> {
+    let volumes = gzipped_json::<Option<_>>(bucket, &format!("restores/{name}/{name}-volumeinfo.json.gz")).await?;
+    Ok(volumes.flatten().unwrap_or_default())
 }
 
 async fn gzipped_json<T: DeserializeOwned + Send + 'static>(bucket: &Bucket, path: &str) -> Result<Option<T>> {
@@ -238,7 +249,7 @@ pub async fn inspect(
     backup: &DynamicObject,
     types: &[ResourceType],
     progress: &Progress,
-) -> Result<(Vec<StoredFile>, BTreeSet<ObjectId>)> {
+) -> Result<Reading> {
     let name = backup.metadata.name.as_deref().unwrap_or_default();
     let url = bucket.url(&folder(name));
     let (files, stored) = tokio::try_join!(list(bucket, name), metadata(bucket, name))?;
@@ -256,13 +267,14 @@ pub async fn inspect(
 
     let meter = progress.transfer(format_args!("verifying {url}"), files.iter().map(|file| file.size).sum());
     let reading = read(bucket, name, &files, Depth::Names, &meter).await?;
-    let held = reading.tarball.map(|_| reading.names).ok_or_else(|| damaged(format!("{url} has no tarball")))?;
-    let list = reading.resource_list.ok_or_else(|| damaged(format!("{url} has no resource list")))?;
+    let held =
+        reading.tarball.as_ref().map(|_| &reading.names).ok_or_else(|| damaged(format!("{url} has no tarball")))?;
+    let list = reading.resource_list.as_ref().ok_or_else(|| damaged(format!("{url} has no resource list")))?;
     let listed: BTreeSet<ObjectId> = list.objects(types).map(|(id, _)| id).collect();
     // Velero lists an object before it writes it, so after an error the list may name more.
-    let unwritten = listed.difference(&held).filter(|_| phase == "Completed");
+    let unwritten = listed.difference(held).filter(|_| phase == "Completed");
     match some_of(held.difference(&listed).chain(unwritten)) {
-        odd if odd.is_empty() => Ok((reading.files, held)),
+        odd if odd.is_empty() => Ok(reading),
         odd => Err(damaged(format!("the tarball and the resource list in {url} disagree on {odd}"))),
     }
 }

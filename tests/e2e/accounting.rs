@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::lab::proxy::Proxy;
+use crate::lab::proxy::{Fault, Proxy};
 use crate::lab::shop::{THREE_GROUPS, vrg};
 use crate::lab::{Lab, eventually, name, text};
 
@@ -51,6 +51,30 @@ async fn r5_an_object_that_differs_is_refused_left_or_updated_as_its_step_says()
         let stuck = with("existingResourcePolicy: update").cli().await.failed("RestoreFailed").says("frozen");
         assert_eq!(tallies(&stuck.json["accounting"]), [[0, 2, 0, 0, 1, 1]], "{writer}");
         assert_eq!(lab.get("configmaps", "settings").await["data"], json!({"colour": "red"}));
+        lab.finish().await;
+    }
+}
+
+#[tokio::test]
+async fn an_object_that_something_else_makes_during_the_step_does_not_count_as_created() {
+    for (writer, write) in [("Auto", "/configmaps"), ("Velero", "/restores")] {
+        let (lab, proxy) = tokio::join!(Lab::with_shop("overtaken"), Proxy::to_api());
+        let recover =
+            lab.run("recover", &vrg(&format!("restoreWith: {writer}\nrecoverOrder: [{{includedResources: [cm]}}]")));
+        recover.to("capture").cli().await.succeeded();
+        lab.remove("configmaps", "settings").await;
+        proxy.once(Fault::Pause, move |call| {
+            call.is("POST", write) && call.body["metadata"]["labels"]["stepback.dev/operation"].is_null()
+        });
+        let process = recover.through(&proxy).spawn();
+        proxy.await_held().await;
+        lab.apply("{apiVersion: v1, kind: ConfigMap, metadata: {name: settings}, data: {colour: green}}").await;
+        proxy.resume();
+        let report = process.finish().await.succeeded().says("left as they are: configmaps");
+        assert_eq!(
+            (tallies(&report.json["accounting"]), lab.colour().await),
+            (vec![[0, 0, 0, 1, 1, 0]], json!("green"))
+        );
         lab.finish().await;
     }
 }

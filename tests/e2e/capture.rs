@@ -194,6 +194,25 @@ async fn r11_a_stuck_velero_is_described_and_its_restart_costs_one_group() {
 }
 
 #[tokio::test]
+async fn a_type_that_is_removed_under_a_backup_costs_one_attempt() {
+    let (mut lab, proxy) = tokio::join!(Lab::with_shop("removed-type"), Proxy::to_api());
+    lab.apply(&definition("Passing", "NAMESPACE.example")).await;
+    lab.own_velero(None, S3).await;
+    proxy.once(Fault::Pause, |call| call.is("POST", "/backups"));
+    let capture = lab
+        .run("capture", &vrg("captureOrder: [{name: all, includedResources: [cm, passings]}]"))
+        .through(&proxy)
+        .spawn();
+    proxy.await_held().await;
+    // Velero learns of a removal only every five minutes.
+    lab.remove("customresourcedefinitions", &format!("passings.{}.example", lab.namespace)).await;
+    proxy.resume();
+    assert!(capture.finish().await.succeeded().log.contains("taking it again"));
+    assert_eq!(lab.groups_in("backups").await, ["all", "foundation"]);
+    lab.finish().await;
+}
+
+#[tokio::test]
 async fn one_changed_byte_fails_verify_and_refuses_recover() {
     let lab = Lab::with_shop("damage").await;
     let capture = lab.run("capture", &vrg(THREE_GROUPS));

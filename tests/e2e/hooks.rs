@@ -116,6 +116,20 @@ async fn r16_a_hook_or_gate_with_nothing_to_act_on_fails_and_passes_once_there_i
 }
 
 #[tokio::test]
+async fn a_job_that_has_failed_fails_its_gate_while_another_still_waits() {
+    let lab = Lab::new("failed-job").await;
+    for (name, is_suspended) in [("a-waits", true), ("b-fails", false)] {
+        let pod = json!({"restartPolicy": "Never", "containers": [{"name": "it", "image": "lab.local/busybox:1", "command": ["/bin/false"]}]});
+        let spec = json!({"suspend": is_suspended, "backoffLimit": 0, "template": {"spec": pod}});
+        lab.apply_json(json!({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec}))
+            .await;
+    }
+    let capture = lab.run("capture", &vrg("captureOrder: [{name: done, check: {resource: jobs}}]"));
+    capture.cli().await.failed("GateFailed").says("Job b-fails has failed");
+    lab.finish().await;
+}
+
+#[tokio::test]
 async fn r2_r3_nothing_of_a_step_is_written_before_the_gate_of_the_one_before() {
     let mut lab = Lab::new("r2").await;
     let group = format!("{}.example.com", lab.namespace);

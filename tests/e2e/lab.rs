@@ -1,5 +1,6 @@
 //! The vocabulary of the tests: a namespace on the lab, and what can be done in it.
 
+pub mod csi;
 pub mod etcd;
 pub mod kills;
 pub mod overlay;

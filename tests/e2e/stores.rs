@@ -225,6 +225,14 @@ async fn a_read_only_location_is_only_read_and_what_cannot_be_honoured_is_refuse
     assert_eq!(capture(&lab).to("recover").cli().await.succeeded().json["accounting"][0]["created"], 2);
     assert!(!proxy.calls().iter().any(|call| call.is_stepbacks() && call.is_write()));
 
+    // Its credentials may only read, too.
+    proxy.rule(|call| if call.is_write() { Fault::Reject(403) } else { Fault::None });
+    tokio::join!(lab.remove("configmaps", "settings"), lab.remove("services", "web"));
+    let recover = capture(&lab).to("recover").id("read-only");
+    recover.cli().await.failed("RestoreFailed").says("must be able to write to restores/");
+    recover.cli().await.succeeded();
+    assert_eq!((lab.colour().await, lab.names("services").await), (json!("red"), vec!["web".into()]));
+
     let refusals = [
         (json!({"provider": "gcp"}), "the provider gcp, not S3"),
         (json!({"provider": "velero.io/azure"}), "the provider velero.io/azure, not S3"),

@@ -8,6 +8,7 @@ pub mod saboteur;
 pub mod scene;
 
 use futures::future::try_join_all;
+use futures::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use self::saboteur::{Mishap, Saboteur};
@@ -88,32 +89,43 @@ async fn roll_back_from_each_write(name: &str) {
     }
 }
 
+async fn sweep_scene(name: &str) {
+    let all = [Mishap::KillBefore, Mishap::KillAfter, Mishap::LoseAnswer];
+    let mishaps = if is_whole() { &all[..] } else { &all[pick(name, all.len())..][..1] };
+    sweep(name, mishaps, UNTAMPERED).await.unwrap_or_else(|why| panic!("{why}"));
+}
+
 macro_rules! scenes {
     ($($name:ident)*) => {$(
         #[tokio::test]
         async fn $name() {
-            let (name, all) = (stringify!($name), [Mishap::KillBefore, Mishap::KillAfter, Mishap::LoseAnswer]);
-            let mishaps = if is_whole() { &all[..] } else { &all[pick(name, all.len())..][..1] };
-            sweep(name, mishaps, UNTAMPERED).await.unwrap_or_else(|why| panic!("{why}"));
+            sweep_scene(stringify!($name)).await;
         }
     )*};
 }
 
 scenes!(capture recover recover_by_velero release_hold snapshot release_volumes);
-scenes!(restore_seeded restore_fixed restore_kubedb restore_kubestash);
-scenes!(rollback_seeded rollback_fixed rollback_kubedb rollback_kubestash);
 
-mod rolling_back {
-    macro_rules! scenes {
-        ($($name:ident)*) => {$(
-            #[tokio::test]
-            async fn $name() {
-                super::roll_back_from_each_write(stringify!($name)).await;
-            }
-        )*};
-    }
+/// On every kind of etcd and source. The sample has one, which is another for each `turn`.
+async fn on_targets(operation: &str, turn: usize, test: impl AsyncFn(&str)) {
+    let all = ["seeded", "fixed", "kubedb", "kubestash"];
+    let targets = if is_whole() { &all[..] } else { &all[(pick("target", all.len()) + turn) % all.len()..][..1] };
+    stream::iter(targets).for_each_concurrent(2, async |target| test(&format!("{operation}_{target}")).await).await;
+}
 
-    scenes!(restore_seeded restore_fixed restore_kubedb restore_kubestash);
+#[tokio::test]
+async fn restore() {
+    on_targets("restore", 0, sweep_scene).await;
+}
+
+#[tokio::test]
+async fn rollback() {
+    on_targets("rollback", 1, sweep_scene).await;
+}
+
+#[tokio::test]
+async fn rolling_back() {
+    on_targets("restore", 2, roll_back_from_each_write).await;
 }
 
 /// The proxy takes a guard out by answering for the server.

@@ -12,7 +12,7 @@ use super::Capture;
 use super::live::{Incarnation, Selection};
 use crate::engine::Summary;
 use crate::failure::{Reason, Result, some_of};
-use crate::k8s::ResourceType;
+use crate::k8s::{self, ResourceType};
 use crate::spec::{CaptureGroup, Filter};
 use crate::velero::archive::ObjectId;
 use crate::velero::catalog::{self, CLAIMS, PODS};
@@ -28,6 +28,9 @@ pub struct Preview {
     uncovered: Vec<String>,
     /// The groups all of whose volumes an earlier group copies.
     pub skips_volumes: BTreeSet<usize>,
+    /// From each claim that is to be copied to the name of its group.
+    #[serde(default)]
+    pub copied: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -58,7 +61,7 @@ impl Capture {
             Vec::new()
         };
 
-        let (mut preview, mut covered, mut copied) = (Preview::default(), BTreeSet::new(), BTreeMap::new());
+        let (mut preview, mut covered) = (Preview::default(), BTreeSet::new());
         for (index, (group, selection)) in self.groups.iter().zip(&selections).enumerate() {
             let names: BTreeSet<String> = selection.types.iter().map(|of| of.name()).collect();
             let takes = |(id, it): &(&ObjectId, &Incarnation)| {
@@ -71,11 +74,11 @@ impl Capture {
                 return Err(empty.hint("Correct it, or set allowEmpty: true on the group."));
             }
             let (again, fresh): (Vec<String>, Vec<String>) =
-                copies(group, &held, &pods).partition(|claim| copied.contains_key(claim));
+                copies(group, &held, &pods).partition(|claim| preview.copied.contains_key(claim));
             if let (Some(claim), Some(other)) = (again.first(), fresh.first()) {
                 let twice = format!(
                     "group '{}' would copy the claim {claim} again after '{}', along with {other}",
-                    group.name, copied[claim]
+                    group.name, preview.copied[claim]
                 );
                 return Err(Reason::InvalidDocument
                     .refused(twice)
@@ -90,7 +93,7 @@ impl Capture {
                 volumes: fresh.len(),
                 types: some_of(counts),
             });
-            copied.extend(fresh.into_iter().map(|claim| (claim, &group.name)));
+            preview.copied.extend(fresh.into_iter().map(|claim| (claim, group.name.clone())));
             covered.extend(held);
         }
 
@@ -114,8 +117,10 @@ impl Capture {
 
 /// The claims whose data Velero would copy for a group that holds these objects.
 fn copies(group: &CaptureGroup, held: &BTreeSet<&ObjectId>, pods: &[Pod]) -> impl Iterator<Item = String> {
-    let by_file_system =
-        pods.iter().filter(|pod| held.contains(&ObjectId::of(PODS, &pod.metadata))).flat_map(move |pod| {
+    let by_file_system = pods
+        .iter()
+        .filter(|pod| !k8s::has_ended(pod) && held.contains(&ObjectId::of(PODS, &pod.metadata)))
+        .flat_map(move |pod| {
             let lists = |key: &str, name: &str| {
                 pod.annotations().get(key).is_some_and(|names| names.split(',').any(|it| it == name))
             };

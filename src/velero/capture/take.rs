@@ -3,14 +3,14 @@
 //! The attempt's number is recorded, and gives the Backup its name, so a run after a crash finds and adopts the Backup.
 //! A rejected attempt is counted before anything else happens, and is deleted before the next is made.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use itertools::Itertools;
-use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
-use kube::api::{DynamicObject, ObjectMeta};
+use kube::api::{DynamicObject, ListParams, ObjectMeta};
 use serde_json::json;
 
 use super::live::{Live, Selection};
@@ -20,12 +20,13 @@ use crate::failure::{Class, Failure, Reason, Result, some_of};
 use crate::k8s;
 use crate::retry::Pauses;
 use crate::spec::{CaptureGroup, Filter, Volumes};
-use crate::velero::api::{BACKUP, End, MAX_SETBACKS, admit_snapshots, apply_filter};
+use crate::velero::api::{BACKUP, End, MAX_SETBACKS, NOT_SERVED, admit_snapshots, apply_filter};
 use crate::velero::archive::ObjectId;
 use crate::velero::catalog::NAMESPACES;
 use crate::velero::location::Location;
 use crate::velero::manifest::StoredBackup;
-use crate::velero::stored;
+use crate::velero::stored::{self, Reading};
+use crate::velero::volume_data::VolumeData;
 
 /// Velero has no "never". Left to its TTL, it would delete a set group by group, even the last good one.
 const CENTURY: &str = "876000h";
@@ -114,8 +115,12 @@ impl Capture {
             End::Lost(how) => return Ok(Err(Rejection::Setback(failed(how)))),
             End::Failed(how) => return Ok(Err(Rejection::Bad(failed(how)))),
             End::PartiallyFailed => {
-                let errors = some_of(stored::backup_errors(&location.bucket, name).await?.lines());
-                let partial = failed(format!("PartiallyFailed: {errors}"));
+                let errors = stored::backup_errors(&location.bucket, name).await?;
+                let partial = failed(format!("PartiallyFailed: {}", some_of(errors.lines())));
+                // Some type, which need not be the application's, has been removed since we listed them.
+                if errors.all_show(&[NOT_SERVED]) {
+                    return Ok(Err(Rejection::Setback(partial)));
+                }
                 if !group.allow_partial {
                     let hint = format!("{logs} To accept this, set allowPartial: true on the group.");
                     return Ok(Err(Rejection::Bad(partial.hint(hint))));
@@ -126,7 +131,7 @@ impl Capture {
         };
 
         let backup = velero.api(&BACKUP).get(name).await?;
-        let (files, held) =
+        let Reading { files, names: held, data, .. } =
             match stored::inspect(&location.bucket, &backup, &choices.types, &velero.cluster.progress).await {
                 Err(failure) if failure.reason == Reason::SetDamaged => {
                     return Ok(Err(Rejection::Bad(
@@ -138,6 +143,16 @@ impl Capture {
         let objects = held.iter().counts_by(|id| id.type_name.clone()).into_iter().collect();
         let stored = StoredBackup { group: group.name.clone(), name: name.to_owned(), objects, files };
 
+        if let (Subject::Group { .. }, Some(claims)) = (subject, self.uncopied(choices, group, &data).await?) {
+            let empty =
+                Reason::BackupIncomplete.failed(format!("the Backup {name} lacks the data of the claims {claims}"));
+            if !group.allow_partial {
+                let hint = "Files need a running pod, and snapshots a driver or plugin that Velero can use. \
+                            To accept this, set allowPartial: true on the group.";
+                return Ok(Err(Rejection::Bad(empty.hint(hint))));
+            }
+            velero.cluster.progress.note(empty);
+        }
         let missing = match subject {
             Subject::Foundation { needed, .. } => needed.difference(&held).cloned().collect(),
             Subject::Group { selection, .. } => {
@@ -167,6 +182,19 @@ impl Capture {
             (_, types) if types.is_empty() => Err(Rejection::Setback(incomplete)),
             (_, types) => Err(Rejection::Undiscovered(types)),
         })
+    }
+
+    /// The bound claims that the group was to copy, and has not. Velero passes over one that it cannot, with no error.
+    async fn uncopied(&self, choices: &Choices, group: &CaptureGroup, data: &VolumeData) -> Result<Option<String>> {
+        let asked = choices.preview.copied.iter().filter(|(_, by)| **by == group.name);
+        let mut lacked: BTreeMap<_, _> = asked.filter_map(|(claim, _)| Some((claim, data.lack_of(claim)?))).collect();
+        if lacked.is_empty() {
+            return Ok(None);
+        }
+        let claims = self.velero.cluster.api::<PersistentVolumeClaim>(&self.application.namespace);
+        let bound = claims.list(&ListParams::default()).await?.into_iter().filter(k8s::is_bound);
+        Ok(Some(some_of(bound.filter_map(|claim| lacked.remove(&claim.name_any()))))
+            .filter(|claims| !claims.is_empty()))
     }
 
     /// Creates the Backup unless an earlier run has, and gives what was live when it was created.

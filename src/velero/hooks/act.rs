@@ -143,8 +143,10 @@ async fn scale_down(
         let metadata = json!({"resourceVersion": workload.resource_version(), "annotations": annotations});
         k8s::merge(api, &name, json!({"metadata": metadata, "spec": {"replicas": 0}})).await?;
     }
-    k8s::until_all(&cluster.progress, pods, watcher::Config::default().labels(&pods_of(workload)?), |pods| {
-        Ok(match some_of(pods.values().filter(|pod| !k8s::has_ended(pod)).map(ResourceExt::name_any)) {
+    let (which, running) =
+        (watcher::Config::default().labels(&pods_of(workload)?), |pod| (!k8s::has_ended(&pod)).then_some(()));
+    k8s::until_all(&cluster.progress, pods, which, running, |running| {
+        Ok(match some_of(running.keys()) {
             left if left.is_empty() => Seen::Ready(()),
             left => Seen::Waiting(format!("the pods {left} to stop")),
         })

@@ -14,7 +14,7 @@ use crate::engine::Summary;
 use crate::failure::{Reason, Result, some_of};
 use crate::spec::{ExistingPolicy, hooks_in};
 use crate::velero::archive::ObjectId;
-use crate::velero::catalog::NAMESPACES;
+use crate::velero::catalog::{NAMESPACES, is_part_of_snapshot};
 use crate::velero::item::{self, Item, Nature};
 
 /// Of the objects that differ, this many have their fields named.
@@ -120,7 +120,8 @@ impl Recover {
             set.steps.iter().flat_map(|step| step.objects.iter().chain(&step.left)).map(|item| &item.id).collect();
         let is_missed = |item: &&Rc<Item>| {
             let is_no_loss = matches!(item.nature, Nature::Generated | Nature::Spent | Nature::Volatile)
-                || item.id.type_name == NAMESPACES;
+                || item.id.type_name == NAMESPACES
+                || is_part_of_snapshot(&item.id.type_name);
             !selected.contains(&item.id) && !is_no_loss && !set.definitions.contains(&item.id.name)
         };
         let unrestored = set

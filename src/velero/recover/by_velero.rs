@@ -17,21 +17,19 @@ use crate::engine::Journal;
 use crate::failure::{Class, Reason, Result, some_of};
 use crate::k8s;
 use crate::spec::Filter;
-use crate::velero::api::{End, RESTORE, admit_snapshots, apply_filter};
+use crate::velero::api::{End, NOT_SERVED, RESTORE, admit_snapshots, apply_filter};
 use crate::velero::archive::ObjectId;
-use crate::velero::catalog::{CLAIMS, NAMESPACES, PODS};
+use crate::velero::catalog::{CLAIMS, NAMESPACES, is_part_of_snapshot};
 use crate::velero::item::Nature;
 use crate::velero::stored;
 
 /// Velero does not list a Namespace, nor a volume that it leaves to be provisioned.
 const UNLISTED: [&str; 2] = [NAMESPACES, "persistentvolumes"];
 /// What the API server says of something that is plainly not ready yet.
-const NOT_READY_YET: [&str; 4] = [
-    "failed calling webhook",
-    "could not find the requested resource",
-    "conversion webhook",
-    "error looking up service account",
-];
+const NOT_READY_YET: [&str; 4] =
+    ["failed calling webhook", NOT_SERVED, "conversion webhook", "error looking up service account"];
+
+const NO_RESULTS: &str = "it has stored no results, so Velero must be able to write to restores/ in the bucket";
 
 impl Recover {
     pub(super) fn restore_name(&self, choices: &Choices, index: usize, step: &PlannedStep) -> String {
@@ -67,10 +65,14 @@ impl Recover {
         let (name, types) = (restore.name_any(), &restore.data["spec"]["includedResources"]);
         let end = self.velero.await_end(&RESTORE, &name).await?;
         self.drop_volume_names_rule(&journal.choices().volumes, &name).await?;
+        let mut volumes = Vec::new();
+        if !journal.choices().volumes.unfilled.is_empty() {
+            volumes = stored::restored_volumes(&self.checked(&journal.choices()).await?.location.bucket, &name).await?;
+        }
         let count = |choices: &mut Choices| {
             *choices.restores.entry(index).or_default() += 1;
-            if end == End::Completed && types.as_array().is_some_and(|types| types.contains(&PODS.into())) {
-                choices.volumes.count_as_filled(step);
+            if let (End::Completed, Value::Array(types)) = (&end, types) {
+                choices.volumes.count_as_filled(step, types, &volumes);
             }
         };
         journal.choose(count).await.map(|()| end)
@@ -97,18 +99,18 @@ impl Recover {
 
         let unwritten = self.account_for(set, step, &name, work, shortfall).await?;
         let (how, class) = match end {
-            End::Completed if unwritten.is_empty() => return Ok(()),
+            End::Completed if unwritten.is_empty() => {
+                let written = work.iter().map(|(item, _)| (item, &State::Same));
+                return self.check_unfilled(&journal.choices().volumes, step, written);
+            }
             End::Completed => (format!("Completed, but has not written {}", some_of(unwritten)), Class::Failed),
             End::Lost(how) => (how, Class::Temporary),
             End::Failed(how) => (how, Class::Failed),
             End::PartiallyFailed => {
                 let errors = stored::restore_errors(&set.location.bucket, &name).await?;
-                let may_pass = errors.lines().next().is_some()
-                    && errors.lines().all(|line| NOT_READY_YET.iter().any(|sign| line.contains(sign)));
-                (
-                    format!("PartiallyFailed: {}", some_of(errors.lines())),
-                    if may_pass { Class::Temporary } else { Class::Failed },
-                )
+                let class = if errors.all_show(&NOT_READY_YET) { Class::Temporary } else { Class::Failed };
+                let said = Some(some_of(errors.lines())).filter(|said| !said.is_empty());
+                (format!("PartiallyFailed: {}", said.as_deref().unwrap_or(NO_RESULTS)), class)
             }
         };
         let failure = Reason::RestoreFailed.failed(format!("the Restore {name} is {how}")).class(class);
@@ -142,12 +144,15 @@ impl Recover {
                 (Some("created"), State::Unknown) => shortfall.unseen.created += 1,
                 (Some("updated"), State::Unknown) => shortfall.unseen.updated += 1,
                 (Some("skipped"), State::Unknown) => shortfall.unseen.same += 1,
+                (Some("skipped"), State::Missing) => shortfall.passed_over.push(item.clone()),
                 (Some("created" | "updated" | "skipped"), _) => {}
                 (Some(_), State::Unknown) if !is_rejected() && item.nature == Nature::Volatile => {
                     shortfall.unseen.same += 1
                 }
                 (Some(_), State::Unknown) if !is_rejected() => different.push(&item.id),
-                (Some(_), State::Missing) if !is_rejected() && !was_to_update => {}
+                (Some(_), State::Missing) if !is_rejected() && !was_to_update => {
+                    shortfall.passed_over.push(item.clone())
+                }
                 _ => {
                     unwritten.push(&item.id);
                     shortfall.unwritten.push(*state);
@@ -179,13 +184,8 @@ impl Recover {
         }
         if work.iter().any(|(item, _)| step.group.has_snapshot_of(item)) {
             admit_snapshots(&mut spec);
-            let snapshots = step
-                .group
-                .items
-                .iter()
-                .map(|item| &item.id.type_name)
-                .dedup()
-                .filter(|name| name.starts_with("volumesnapshot") || name.starts_with("datauploads"));
+            let snapshots =
+                step.group.items.iter().map(|item| &item.id.type_name).dedup().filter(|name| is_part_of_snapshot(name));
             spec["includedResources"]
                 .as_array_mut()
                 .into_iter()

@@ -133,20 +133,19 @@ impl Writer<'_> {
     ) -> Result<()> {
         let different: HashSet<&ObjectId> =
             work.iter().filter(|(_, state)| *state == State::Different).map(|(item, _)| &item.id).collect();
-        let (unwritten, causes) = (
-            RefCell::new(work.iter().map(|(item, state)| (&item.id, *state)).collect::<HashMap<_, _>>()),
-            RefCell::new(Vec::new()),
-        );
+        let unwritten = RefCell::new(work.iter().map(|(item, state)| (&item.id, *state)).collect::<HashMap<_, _>>());
+        let shortfall = RefCell::new(shortfall);
         let write = async |(item, object): (Rc<Item>, DynamicObject)| {
-            match self
-                .write_patiently(&item, &object, different.contains(&item.id))
-                .await
-                .map_err(|failure| failure.context(&item.id))
-            {
-                Ok(()) => _ = unwritten.borrow_mut().remove(&item.id),
-                Err(failure) if failure.reason == Reason::ApiRejected => causes
-                    .borrow_mut()
-                    .push(Failure { reason: Reason::RestoreFailed, ..failure }.hint("See to what rejects them.")),
+            let written = self.write_patiently(&item, &object, different.contains(&item.id)).await;
+            match written.map_err(|failure| failure.context(&item.id)) {
+                Ok(is_written) => {
+                    unwritten.borrow_mut().remove(&item.id);
+                    shortfall.borrow_mut().passed_over.extend((!is_written).then_some(item));
+                }
+                Err(failure) if failure.reason == Reason::ApiRejected => {
+                    let rejected = Failure { reason: Reason::RestoreFailed, ..failure };
+                    shortfall.borrow_mut().causes.push(rejected.hint("See to what rejects them."));
+                }
                 Err(failure) => return Err(failure),
             }
             Ok(())
@@ -156,16 +155,22 @@ impl Writer<'_> {
         if let Some(failure) = outage.clone().filter(|failure| failure.class != Class::Temporary) {
             return Err(failure);
         }
+        let shortfall = shortfall.into_inner();
         shortfall.unwritten.extend(unwritten.into_inner().into_values());
-        shortfall.causes.extend(causes.into_inner().into_iter().chain(outage));
+        shortfall.causes.extend(outage);
         Ok(())
     }
 
-    async fn write_patiently(&self, item: &Item, stored: &DynamicObject, exists: bool) -> Result<()> {
+    /// False if something else has created it meanwhile, and it is left as it is.
+    async fn write_patiently(&self, item: &Item, stored: &DynamicObject, exists: bool) -> Result<bool> {
         let (mut pauses, mut retries) =
             (Pauses::between(Duration::from_millis(50), Duration::from_secs(2)), 0..RETRIES);
         loop {
-            let written = if exists { self.update(&item.id, stored).await } else { self.create(item, stored).await };
+            let written = if exists {
+                self.update(&item.id, stored).await.map(|()| true)
+            } else {
+                self.create(item, stored).await
+            };
             // A new type takes a moment to be served, and an object that has just gone is created by the next try.
             let written = written.map_err(|failure| {
                 if failure.reason == Reason::NotFound { failure.class(Class::Temporary) } else { failure }
@@ -184,7 +189,7 @@ impl Writer<'_> {
         ]
     }
 
-    async fn create(&self, item: &Item, stored: &DynamicObject) -> Result<()> {
+    async fn create(&self, item: &Item, stored: &DynamicObject) -> Result<bool> {
         let id = &item.id;
         let DynamicObject {
             types,
@@ -208,11 +213,12 @@ impl Writer<'_> {
             // Made since we looked, or by a try whose answer was lost. A quota's counter also answers 409.
             Err(kube::Error::Api(status)) if status.reason == "AlreadyExists" => {
                 let live = self.api.get_metadata(id.own_name()).await?;
-                if self.step.existing == Some(ExistingPolicy::Update) {
+                let updates = self.step.existing == Some(ExistingPolicy::Update);
+                if updates {
                     self.update(id, stored).await?;
                 }
                 if !lacks_its_managers(item, &live.metadata) {
-                    return Ok(());
+                    return Ok(updates || live.labels().get(BACKUP_LABEL) == Some(&self.step.group.backup));
                 }
             }
             created => _ = created?,
@@ -221,7 +227,7 @@ impl Writer<'_> {
         if item.is_applied {
             k8s::merge(&self.api, id.own_name(), json!({"metadata": {"managedFields": managed_fields}})).await?;
         }
-        Ok(())
+        Ok(true)
     }
 
     async fn update(&self, id: &ObjectId, stored: &DynamicObject) -> Result<()> {

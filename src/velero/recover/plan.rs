@@ -19,6 +19,7 @@ use crate::velero::item::{Item, LIFTS_FILTERS, Nature};
 use crate::velero::location::Location;
 use crate::velero::manifest::{Manifest, StoredBackup};
 use crate::velero::stored::{self, Depth, Reading};
+use crate::velero::volume_data::VolumeData;
 use crate::velero::{SetChoice, Sets};
 
 const BACKUPS_AT_ONCE: usize = 4;
@@ -45,8 +46,7 @@ pub struct Group {
     pub tarball: Option<Object>,
     /// By type, then by name.
     pub items: Vec<Rc<Item>>,
-    pub pod_volumes: Vec<DynamicObject>,
-    pub volumes: Vec<serde_json::Value>,
+    pub data: VolumeData,
 }
 
 #[derive(Default)]
@@ -64,9 +64,9 @@ pub struct PlannedStep {
 
 impl Group {
     fn new(backup: &StoredBackup, reading: Reading) -> Self {
-        let Reading { tarball, items, pod_volumes, volumes, .. } = reading;
+        let Reading { tarball, items, data, .. } = reading;
         let items = items.into_iter().map(Rc::new).sorted_unstable_by(|one, other| one.id.cmp(&other.id)).collect();
-        Self { name: backup.group.clone(), backup: backup.name.clone(), tarball, items, pod_volumes, volumes }
+        Self { name: backup.group.clone(), backup: backup.name.clone(), tarball, items, data }
     }
 }
 

@@ -2,8 +2,6 @@
 
 use std::rc::Rc;
 
-use itertools::Itertools;
-
 use super::accounting::Tally;
 use super::compare::State;
 use super::division::Division;
@@ -22,19 +20,23 @@ pub struct Shortfall {
     /// The state of each object that could not be written.
     pub unwritten: Vec<State>,
     pub causes: Vec<Failure>,
+    /// Those that were missing and yet have not been created: something else was first, or a plugin has declined.
+    pub passed_over: Vec<Rc<Item>>,
     /// Of the objects whose state we could not see, by Velero's word.
     pub unseen: Tally,
 }
 
 impl Shortfall {
-    fn applied_to(&self, begun: Tally) -> Tally {
+    /// `found` are the states of those that were passed over.
+    fn applied_to(&self, begun: Tally, found: &[State]) -> Tally {
+        let found_as = |wanted| found.iter().filter(|state| **state == wanted).count();
         let unwritten = |wanted| self.unwritten.iter().filter(|state| **state == wanted).count();
         Tally {
-            created: begun.created.saturating_sub(unwritten(State::Missing)) + self.unseen.created,
+            created: begun.created.saturating_sub(unwritten(State::Missing) + found.len()) + self.unseen.created,
             updated: begun.updated.saturating_sub(unwritten(State::Different)) + self.unseen.updated,
-            same: begun.same + self.unseen.same,
-            different: begun.different + self.unseen.different,
-            left: begun.left,
+            same: begun.same + self.unseen.same + found_as(State::Same),
+            different: begun.different + self.unseen.different + found_as(State::Different),
+            left: begun.left + found_as(State::Missing),
             failed: self.unwritten.len(),
         }
     }
@@ -60,33 +62,39 @@ impl Recover {
             Some(states) => states,
             None => self.compare(set, &step.objects).await?,
         };
-        self.check_unfilled(&journal.choices().volumes, step, &states)?;
+        self.check_unfilled(&journal.choices().volumes, step, step.objects.iter().zip(&states))?;
         if !journal.choices().books.begun.contains_key(&index) {
             journal.choose(|choices| _ = choices.books.begun.insert(index, step.tally(&states))).await?;
         }
 
-        let shortfall = self.write(journal, index, &states).await?;
-        journal
-            .choose(|choices| _ = choices.books.ended.insert(index, shortfall.applied_to(choices.books.begun[&index])))
-            .await?;
+        let mut shortfall = self.write(journal, index, &states).await?;
+        shortfall.passed_over.sort_by(|one, other| one.id.cmp(&other.id));
+        let found = self.compare(set, &shortfall.passed_over).await?;
+        let tally = shortfall.applied_to(journal.choices().books.begun[&index], &found);
+        journal.choose(|choices| _ = choices.books.ended.insert(index, tally)).await?;
+        let left = step.objects.iter().zip(states).filter(|(_, state)| !step.has_to_write(*state));
+        self.note_unrestored(left.chain(shortfall.passed_over.iter().zip(found)).collect());
         shortfall.into_result()?;
-        let different = step
-            .objects
-            .iter()
-            .zip(states)
-            .filter(|(_, state)| *state == State::Different && !step.has_to_write(*state));
-        if let different @ [_, ..] = different.map(|(item, _)| &item.id).collect_vec().as_slice() {
-            self.velero
-                .cluster
-                .progress
-                .note(format_args!("these differ from the set, and are left as they are: {}", some_of(different)));
-        }
 
         // Unless the order says when, they come up at once, so that the step's gates mean something.
         let scales = hooks_in(&self.protection.recover_order)
             .any(|hook| matches!(hook.action, HookAction::ScaleDown | HookAction::ScaleUp));
         self.scale_up(set, if scales { &[] } else { &set.steps[index..=index] }).await?;
         self.relink(set, &set.steps[..=index], false).await
+    }
+
+    fn note_unrestored(&self, unwritten: Vec<(&Rc<Item>, State)>) {
+        let notes = [
+            (State::Different, "these differ from the set, and are left as they are"),
+            (State::Missing, "Velero has declined to restore these"),
+        ];
+        for (wanted, note) in notes {
+            let items = unwritten.iter().filter(|(item, state)| *state == wanted && item.nature != Nature::Volatile);
+            let names = some_of(items.map(|(item, _)| &item.id));
+            if !names.is_empty() {
+                self.velero.cluster.progress.note(format_args!("{note}: {names}"));
+            }
+        }
     }
 
     /// It goes on past a rejection, since a later type may be just what an admission webhook is waiting for.

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::ResourceExt;
-use kube::api::{DynamicObject, ListParams};
+use kube::api::ListParams;
 use kube::runtime::watcher;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -31,52 +31,40 @@ pub struct VolumePlan {
     afresh: BTreeSet<String>,
     /// From claims to their volumes, which still exist.
     rebound: BTreeMap<String, String>,
-    /// Those that are to get the set's files, until Velero has been seen to put them there.
+    /// Those that are to get the set's files or snapshot, until Velero has been seen to fill them.
     pub unfilled: BTreeSet<String>,
 }
 
 impl VolumePlan {
-    pub fn count_as_filled(&mut self, step: &PlannedStep) {
-        step.objects
-            .iter()
-            .flat_map(|pod| step.group.claims_filled_by(pod))
-            .for_each(|claim| _ = self.unfilled.remove(claim));
+    /// After a Restore of these types has completed, and has said this of its volumes.
+    pub fn count_as_filled(&mut self, step: &PlannedStep, types: &[Value], volumes: &[Value]) {
+        let restored = step.objects.iter().filter(|item| types.iter().any(|of| *of == item.id.type_name));
+        let claims = restored.flat_map(|item| step.group.claims_filled_by(item));
+        for claim in claims.filter(|claim| !step.group.data.is_passed_over(claim, volumes)) {
+            self.unfilled.remove(claim);
+        }
     }
 }
 
 impl Group {
-    /// The pod and the claim of each volume whose files have been copied. An `emptyDir` has no claim.
-    fn copies(&self) -> impl Iterator<Item = (&str, Option<&String>)> {
-        let is_whole = |copy: &&DynamicObject| copy.data["status"]["phase"] == "Completed";
-        let pods = self.pod_volumes.iter().filter(is_whole);
-        pods.map(|copy| {
-            (
-                copy.data["spec"]["pod"]["name"].as_str().unwrap_or_default(),
-                copy.annotations().get("velero.io/pvc-name"),
-            )
-        })
-    }
-
-    fn claims_filled_by(&self, item: &Item) -> impl Iterator<Item = &String> {
-        self.copies()
-            .filter(|(pod, _)| item.id.type_name == PODS && *pod == item.id.own_name())
-            .filter_map(|(_, claim)| claim)
+    /// Those that get their data when Velero creates this pod, or this claim.
+    fn claims_filled_by<'a>(&'a self, item: &'a Item) -> Vec<&'a str> {
+        let name = item.id.own_name();
+        match item.id.type_name.as_str() {
+            PODS => self.data.copies().filter(|(pod, _)| *pod == name).filter_map(|(_, claim)| claim).collect(),
+            _ => Vec::from_iter(self.has_snapshot_of(item).then_some(name)),
+        }
     }
 
     pub fn carries_data(&self, item: &Item) -> bool {
-        item.id.type_name == PODS
-            && self
-                .copies()
-                .any(|(pod, claim)| pod == item.id.own_name() && (claim.is_some() || left::maker(item).is_none()))
+        let is_its = |(pod, claim): (&str, Option<&str>)| {
+            pod == item.id.own_name() && (claim.is_some() || left::maker(item).is_none())
+        };
+        item.id.type_name == PODS && self.data.copies().any(is_its)
     }
 
     pub fn has_snapshot_of(&self, item: &Item) -> bool {
-        let is_taken = |volume: &Value| {
-            volume["backupMethod"].as_str().is_some_and(|how| how.ends_with("Snapshot"))
-                && volume["result"] == "succeeded"
-        };
-        item.id.type_name == CLAIMS
-            && self.volumes.iter().any(|volume| volume["pvcName"] == item.id.own_name() && is_taken(volume))
+        item.id.type_name == CLAIMS && self.data.has_snapshot_of(item.id.own_name())
     }
 }
 
@@ -86,8 +74,9 @@ impl CheckedSet {
         self.steps.iter().enumerate().skip(claim_step).any(|(index, step)| {
             let pods = step
                 .group
+                .data
                 .copies()
-                .filter(|(_, of)| of.is_some_and(|name| name == claim.id.own_name()))
+                .filter(|(_, of)| *of == Some(claim.id.own_name()))
                 .map(|(pod, _)| pod)
                 .collect_vec();
             let is_filler = |item: &&Rc<Item>| item.id.type_name == PODS && pods.contains(&item.id.own_name());
@@ -104,10 +93,9 @@ impl Recover {
     /// It also sets aside what is not to be restored, since that depends on which claims exist.
     pub(super) async fn plan_volumes(&self, set: &mut CheckedSet, has_namespace: bool) -> Result<VolumePlan> {
         let (cluster, mut plan) = (&self.velero.cluster, VolumePlan::default());
-        let has_claims = set
-            .groups
-            .iter()
-            .any(|group| !group.pod_volumes.is_empty() || group.items.iter().any(|item| item.id.type_name == CLAIMS));
+        let has_claims = set.groups.iter().any(|group| {
+            !group.data.pod_volumes.is_empty() || group.items.iter().any(|item| item.id.type_name == CLAIMS)
+        });
         let mut live = BTreeSet::new();
         if has_claims && has_namespace {
             let claims = cluster
@@ -123,7 +111,7 @@ impl Recover {
         let over_live = set
             .groups
             .iter()
-            .flat_map(|group| group.copies())
+            .flat_map(|group| group.data.copies())
             .filter(|(_, claim)| claim.is_some_and(|claim| live.contains(claim)));
         plan.spared = over_live.map(|(pod, _)| pod.to_owned()).collect();
         if !plan.spared.is_empty() {
@@ -138,7 +126,12 @@ impl Recover {
         for (index, step) in set.steps.iter().enumerate() {
             for item in &step.objects {
                 let (Nature::Claim(claim), name) = (&item.nature, item.id.own_name()) else { continue };
-                if live.contains(name) || !plan.missing.insert(name.to_owned()) || step.group.has_snapshot_of(item) {
+                if live.contains(name) || !plan.missing.insert(name.to_owned()) {
+                    continue;
+                }
+                if step.group.has_snapshot_of(item) {
+                    self.require_class(set, name, claim).await?;
+                    plan.unfilled.insert(name.to_owned());
                     continue;
                 }
                 let is_filled = set.fills(item, index);
@@ -234,17 +227,28 @@ impl Recover {
         Ok(())
     }
 
-    /// Velero fills the volumes only of a pod that it creates, so another try would leave them as they are.
-    pub(super) fn check_unfilled(&self, plan: &VolumePlan, step: &PlannedStep, states: &[State]) -> Result<()> {
-        let is_to_fill = |pod: &Item| step.group.claims_filled_by(pod).any(|claim| plan.unfilled.contains(claim));
-        match step.objects.iter().zip(states).find(|(pod, state)| **state != State::Missing && is_to_fill(pod)) {
+    /// Velero fills a volume only as it creates its pod or its claim, so another try would leave it as it is.
+    pub(super) fn check_unfilled<'a>(
+        &self,
+        plan: &VolumePlan,
+        step: &PlannedStep,
+        mut objects: impl Iterator<Item = (&'a Rc<Item>, &'a State)>,
+    ) -> Result<()> {
+        let is_to_fill =
+            |item: &Item| step.group.claims_filled_by(item).iter().any(|claim| plan.unfilled.contains(*claim));
+        match objects.find(|(item, state)| **state != State::Missing && is_to_fill(item)) {
             None => Ok(()),
-            Some((pod, State::Unknown)) => Err(Reason::Forbidden
-                .failed(format!("we may not look at {}, whose volumes are to be filled", pod.id))
+            Some((item, State::Unknown)) => Err(Reason::Forbidden
+                .failed(format!("we may not look at {}, whose volumes are to be filled", item.id))
                 .hint(format!("Bind the role stepback-recover-target in {}.", self.destination.namespace))),
-            Some((pod, _)) => Err(Reason::VolumeDataMissing
-                .failed(format!("{} exists, and Velero has not been seen to fill its volumes", pod.id))
-                .hint("See to Velero's node agent. Then delete that pod, and first whatever would make it again.")),
+            Some((item, _)) => Err(Reason::VolumeDataMissing
+                .failed(format!("{} exists, and Velero has not been seen to fill its volumes", item.id))
+                .hint(match item.id.type_name.as_str() {
+                    PODS => "See to Velero's node agent. Then delete that pod, and first whatever would make it again.",
+                    _ => {
+                        "See that Velero has --features=EnableCSI, and can use the snapshot. Then delete that claim, and first whatever uses it."
+                    }
+                })),
         }
     }
 
@@ -257,16 +261,16 @@ impl Recover {
         let (classes, pods) =
             (cluster.global_api::<StorageClass>().list(&all).await?, cluster.api::<Pod>(namespace).list(&all).await?);
         let consumed: BTreeSet<&String> = pods.iter().flat_map(k8s::claims_of).collect();
-        let is_settled = |claim: &PersistentVolumeClaim| {
+        let is_settled = |claim: PersistentVolumeClaim| {
             let spec = claim.spec.clone().unwrap_or_default();
             let class = classes.iter().find(|class| class.metadata.name == spec.storage_class_name);
             let waits = class.is_some_and(|class| class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer"))
                 && spec.volume_name.is_none();
-            claim.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Bound")
-                || (waits && !consumed.contains(&claim.name_any()))
+            k8s::is_bound(&claim) || (waits && !consumed.contains(&claim.name_any()))
         };
-        k8s::until_all(&cluster.progress, &cluster.api(namespace), watcher::Config::default(), |claims| {
-            Ok(match some_of(plan.missing.iter().filter(|name| !claims.get(*name).is_some_and(is_settled))) {
+        let settled = |claim| is_settled(claim).then_some(());
+        k8s::until_all(&cluster.progress, &cluster.api(namespace), watcher::Config::default(), settled, |settled| {
+            Ok(match some_of(plan.missing.iter().filter(|name| !settled.contains_key(*name))) {
                 stuck if stuck.is_empty() => Seen::Ready(()),
                 stuck => Seen::Waiting(format!("the claims {stuck} to be bound")),
             })

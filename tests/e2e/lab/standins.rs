@@ -67,11 +67,11 @@ pub fn schemaless(group: &str, version: &str, kind: &str, scope: &str) -> Value 
 
 impl Lab {
     /// As a controller does: losing a race is nothing, since it looks again.
-    async fn try_create(&self, resource: &str, object: Value) {
+    pub async fn try_create(&self, resource: &str, object: Value) {
         self.api(resource).await.create(&PostParams::default(), &serde_json::from_value(object).unwrap()).await.ok();
     }
 
-    async fn try_patch(&self, resource: &str, name: &str, patch: Value) {
+    pub async fn try_patch(&self, resource: &str, name: &str, patch: Value) {
         self.api(resource).await.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.ok();
     }
 
