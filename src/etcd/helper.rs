@@ -66,7 +66,12 @@ pub async fn main(probe: Option<Probe>) -> Result<()> {
         Some(Probe::Remains) => {
             datadir::remains(&order.paths).map(|remains| println!("{}", serde_json::json!(remains)))
         }
-        Some(Probe::Export) => datadir::export(&order.paths, &mut BufWriter::new(io::stdout().lock())),
+        Some(Probe::Export) => {
+            datadir::export(&order.paths, &mut BufWriter::new(io::stdout().lock()))?;
+            // Kubernetes drops what a slow reader has yet to take once a command ends, so the reader hangs up first.
+            io::copy(&mut io::stdin(), &mut io::sink()).ok();
+            Ok(())
+        }
         None => {
             let progress = Progress::default();
             let result = tokio::select! {

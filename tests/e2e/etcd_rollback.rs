@@ -26,6 +26,20 @@ async fn once_the_old_volumes_have_gone_it_is_refused_and_a_rolled_back_restore_
 }
 
 #[tokio::test]
+async fn a_database_larger_than_the_buffers_on_its_way_is_copied_at_the_first_try() {
+    let etcd = Etcd::start("rollback-large", "guide", 1).await;
+    etcd.snapshot_and_damage().await;
+    for number in 0..50 {
+        etcd.put(&format!("large-{number}"), &"x".repeat(1_000_000)).await;
+    }
+    let restore = etcd.restore("back", "keepOldVolumes: true");
+    restore.cli().await.succeeded();
+    let report = restore.to("etcd-rollback").cli().await.succeeded();
+    assert!(!report.log.contains("broke off") && report.json["keys"].as_u64() > Some(50), "{}", report.log);
+    etcd.lab.finish().await;
+}
+
+#[tokio::test]
 async fn a_staged_volume_that_was_offered_to_a_members_claim_does_not_get_it() {
     let (etcd, proxy) = (Etcd::start("rollback-offer", "guide", 1).await, Proxy::to_api().await);
     let ((_, damaged), before) = (etcd.snapshot_and_damage().await, etcd.setup().await);

@@ -233,7 +233,7 @@ impl Helper<'_> {
 
     /// Streams this helper's database into another's stdin, by way of the API server, which every pod can be reached by.
     pub async fn export_to(&self, receiver: &Helper<'_>, size: u64, meter: &Meter) -> Result<()> {
-        let output = AttachParams::default().stderr(false).max_stdout_buf_size(STREAM_BUFFER);
+        let output = AttachParams::default().stdin(true).stderr(false).max_stdout_buf_size(STREAM_BUFFER);
         let input = AttachParams::default().stdin(true).stderr(false).max_stdin_buf_size(STREAM_BUFFER);
         let mut to = self.pods().attach(&receiver.name, &input).await?;
         let mut from = self.pods().exec(&self.name, [BINARY, COMMAND, Probe::Export.word()], &output).await?;
