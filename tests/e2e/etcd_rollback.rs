@@ -1,7 +1,12 @@
 //! `etcd-rollback` and `release`.
 
+use std::time::Duration;
+
 use etcd_client::WatchOptions;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{Api, AttachParams};
 use serde_json::{Value, json};
+use tokio::io::AsyncReadExt;
 
 use crate::lab::etcd::Etcd;
 use crate::lab::eventually;
@@ -25,17 +30,28 @@ async fn once_the_old_volumes_have_gone_it_is_refused_and_a_rolled_back_restore_
     etcd.lab.finish().await;
 }
 
+/// Kubernetes would drop the end of a large one.
 #[tokio::test]
-async fn a_database_larger_than_the_buffers_on_its_way_is_copied_at_the_first_try() {
-    let etcd = Etcd::start("rollback-large", "guide", 1).await;
+async fn the_export_of_an_old_database_outlasts_its_last_byte() {
+    let (etcd, proxy) = (Etcd::start("rollback-export", "guide", 1).await, Proxy::to_api().await);
+    let (lab, restore) = (&etcd.lab, etcd.restore("back", "keepOldVolumes: true"));
     etcd.snapshot_and_damage().await;
-    for number in 0..50 {
-        etcd.put(&format!("large-{number}"), &"x".repeat(1_000_000)).await;
-    }
-    let restore = etcd.restore("back", "keepOldVolumes: true");
     restore.cli().await.succeeded();
-    let report = restore.to("etcd-rollback").cli().await.succeeded();
-    assert!(!report.log.contains("broke off") && report.json["keys"].as_u64() > Some(50), "{}", report.log);
+    proxy.once(Fault::Pause, |call| call.query.contains("command=export"));
+    let (rollback, export) = (restore.to("etcd-rollback").through(&proxy).spawn(), proxy.await_held().await);
+    assert!(export.query.contains("stdin=true"));
+
+    let (pods, pod) =
+        (Api::<Pod>::namespaced(lab.client.clone(), &lab.namespace), export.path.rsplit('/').nth(1).unwrap());
+    let params = AttachParams::default().stdin(true).stderr(false);
+    let mut process = pods.exec(pod, ["stepback", "helper", "export"], &params).await.unwrap();
+    let (mut output, mut bytes) = (process.stdout().unwrap(), Vec::new());
+    while bytes.len() % 512 != 32 {
+        assert_ne!(output.read_buf(&mut bytes).await.unwrap(), 0);
+    }
+    assert!(tokio::time::timeout(Duration::from_secs(2), output.read_to_end(&mut bytes)).await.is_err());
+    proxy.resume();
+    rollback.finish().await.succeeded();
     etcd.lab.finish().await;
 }
 
