@@ -57,6 +57,8 @@ impl Status {
             "Completed" => End::Completed,
             "PartiallyFailed" => End::PartiallyFailed,
             "Failed" if why.contains("server starting") => End::Lost(said),
+            // A busy Velero that takes Backups side by side may start one again, and then meets its own files.
+            "Failed" if why.contains("already exists in object storage") => End::Lost(said),
             // A Restore can reach Velero before the Backup that we have just imported does.
             "FailedValidation" if why.to_lowercase().contains("error retrieving backup") => End::Lost(said),
             "Failed" | "FailedValidation" => End::Failed(said),
@@ -126,6 +128,8 @@ mod tests {
         }
         assert_eq!(end(json!({"phase": "Completed"})), Some(End::Completed));
         assert_eq!(end(json!({"phase": "PartiallyFailed"})), Some(End::PartiallyFailed));
+        let twice = "backup execution failed: backup already exists in object storage";
+        assert!(matches!(end(json!({"phase": "Failed", "failureReason": twice})), Some(End::Lost(_))));
         let invalid = end(json!({"phase": "FailedValidation", "validationErrors": ["a", "b"]}));
         assert_eq!(invalid, Some(End::Failed("FailedValidation: a, b".into())));
     }

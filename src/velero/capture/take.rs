@@ -131,6 +131,9 @@ impl Capture {
         };
 
         let backup = velero.api(&BACKUP).get(name).await?;
+        if !matches!(backup.data["status"]["phase"].as_str(), Some("Completed" | "PartiallyFailed")) {
+            return Ok(Err(Rejection::Setback(failed("being run again by Velero".into()))));
+        }
         let Reading { files, names: held, data, .. } =
             match stored::inspect(&location.bucket, &backup, &choices.types, &velero.cluster.progress).await {
                 Err(failure) if failure.reason == Reason::SetDamaged => {

@@ -267,7 +267,8 @@ fn describe(resource: &str, object: &Value) -> String {
             format!("record {} {} {}{hold}", of_record("operation"), of_record("request-id"), of_record("phase"))
         }
         "pods" => format!("pod {} of {owners}", if owners.contains("ReplicaSet") { "" } else { name(object) }),
-        "backups" => format!("backup {} {}", name(object), object["status"]["phase"]),
+        // Not its phase: a busy Velero may run a finished one again, and fail it, which leaves its files alone.
+        "backups" => format!("backup {}", name(object)),
         // They hold a port and a snapshot, which differ.
         _ if ["backups", "good"].contains(&name(object)) => format!("{resource} {}", name(object)),
         "persistentvolumeclaims" => {
