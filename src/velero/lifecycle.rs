@@ -1,5 +1,7 @@
 //! Making a stored Backup known to Velero, and having Velero delete one.
 
+use std::time::Duration;
+
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ObjectMeta};
 use serde_json::json;
@@ -12,6 +14,8 @@ use crate::failure::{Reason, Result, some_of};
 use crate::k8s::{self, Kind, Seen};
 
 const DELETION: Kind = Kind::new("velero.io", "v1", "DeleteBackupRequest", "deletebackuprequests");
+/// Velero never takes up a deletion that its restart has cut short, so after this long it is asked anew.
+const TO_DELETE: Duration = Duration::from_secs(30);
 const POD_VOLUME: Kind = Kind::new("velero.io", "v1", "PodVolumeBackup", "podvolumebackups");
 
 /// What creates a stored object anew, with its status: Velero's types have no subresource for that.
@@ -66,7 +70,13 @@ impl Velero {
             (Ok(stored), live) if stored.iter().chain(&live).all(is_owners) => {
                 let backup = if live.is_some() { live } else { self.import(location, name).await? };
                 self.await_end(&BACKUP, name).await?;
-                self.ask_to_delete(name, &backup.as_ref().map(k8s::uid_of).unwrap_or_default(), owner).await?
+                let uid = backup.as_ref().map(k8s::uid_of).unwrap_or_default();
+                loop {
+                    match tokio::time::timeout(TO_DELETE, self.ask_to_delete(name, &uid, owner)).await {
+                        Ok(refusal) => break refusal?,
+                        Err(_) => k8s::delete_own(&self.api(&DELETION), name, owner).await?,
+                    };
+                }
             }
             _ => Some("its files cannot be shown to be ours".into()),
         };

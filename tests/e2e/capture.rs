@@ -81,8 +81,8 @@ async fn r6_a_job_in_the_protected_namespace_is_not_in_its_own_backup() {
 
 #[tokio::test]
 async fn r7_a_type_that_velero_has_not_discovered_is_captured_once_it_has() {
-    let mut lab = Lab::with_shop("r7").await;
-    lab.own_velero(None, S3).await;
+    let (mut lab, s3) = (Lab::with_shop("r7").await, Proxy::to_s3().await);
+    lab.own_velero(None, &s3.url).await;
     lab.apply(&definition("Widget", "NAMESPACE.example")).await;
     for number in 1..=3 {
         lab.apply(&format!("{{apiVersion: NAMESPACE.example/v1alpha1, kind: Widget, metadata: {{name: w{number}}}}}"))
@@ -104,6 +104,9 @@ async fn r7_a_type_that_velero_has_not_discovered_is_captured_once_it_has() {
     };
     eventually("status to say what the capture waits for", waits).await;
     assert_eq!(lab.manifests().await.len(), 0);
+    // The restart cuts short the deletion of a rejected attempt.
+    s3.once(Fault::Hold, |call| call.is("DELETE", "-widgets-"));
+    s3.await_held().await;
     lab.restart_velero().await;
 
     assert_eq!(job.finish().await.succeeded().json["objects"], 3);
