@@ -3,6 +3,7 @@
 mod announce;
 mod commands;
 mod documents;
+mod list;
 mod metrics;
 mod options;
 mod queries;

@@ -31,7 +31,7 @@ use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 
 pub use self::release::Release;
-pub use self::repository::{Listed, snapshots_in};
+pub use self::repository::{Listed, Published, Snapshots};
 pub use self::restore::Restore;
 pub use self::rollback::Rollback;
 pub use self::snapshot::Snapshot;

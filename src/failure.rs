@@ -74,6 +74,7 @@ reasons! {
     SnapshotNotFound => "`stepback list` shows the snapshots.",
     SnapshotDamaged => "Choose another snapshot; `stepback list` shows them.",
     SnapshotUnusable => "Choose another snapshot, or make the cluster fit for this one.",
+    SnapshotSuspect => "Repair or replace the members that differ, then take another snapshot with a new request id.",
     EtcdUnavailable => "See the members' pods and logs.",
     EtcdRejected => "Name a Secret in spec.credentialsSecret, with root's password or tls.crt and tls.key, and ca.crt.",
     StagingFailed => "Check the storage class, and that volumes have room.",

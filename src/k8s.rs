@@ -18,7 +18,7 @@ pub use self::lease::LeaseLock;
 pub use self::objects::*;
 pub use self::own_pod::OwnPod;
 pub use self::pages::list_pages;
-pub use self::records::{RecordStore, prune_records, records_by, records_of};
+pub use self::records::{RecordStore, begun_before, prune_records, records_by, records_of};
 pub use self::rights::{Right, rights_of};
 pub use self::status::*;
 pub use self::wait::{Seen, gone, until, until_all};

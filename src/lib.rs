@@ -7,7 +7,7 @@
 //! velero, etcd                           the operations, each a list of steps
 //! k8s, s3                                clients, waits, the Lease, the record's ConfigMap
 //! engine, spec                           runs steps and records them; reads documents
-//! failure, retry, yaml, names, lineage, unpacking
+//! failure, retry, yaml, names, history, unpacking
 //! ```
 //!
 //! The library exists for the binary and its tests. It is not a stable interface.
@@ -21,8 +21,8 @@ pub mod app;
 pub mod engine;
 pub mod etcd;
 pub mod failure;
+pub mod history;
 pub mod k8s;
-pub mod lineage;
 pub mod names;
 pub mod retry;
 pub mod s3;

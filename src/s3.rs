@@ -3,12 +3,12 @@
 mod connect;
 mod download;
 mod error;
+mod index;
 mod settings;
 mod upload;
 
 use aws_sdk_s3::Client;
 use bytes::Bytes;
-use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -16,9 +16,10 @@ use serde::de::DeserializeOwned;
 pub use self::connect::{Credentials, Endpoint};
 pub use self::download::{Download, Link};
 use self::error::{failure, is_missing};
+pub use self::index::Index;
 pub use self::settings::Settings;
 use self::settings::{keyed, md5};
-use crate::failure::{Reason, Result};
+use crate::failure::{Failure, Reason, Result};
 
 /// Requests for small objects that are under way at once.
 pub const CONCURRENCY: usize = 32;
@@ -91,7 +92,7 @@ impl Bucket {
         format!("s3://{}/{}", self.address.bucket, self.address.key(path))
     }
 
-    /// Every object below `folder`, which is empty or ends with a slash.
+    /// Every object whose path begins with `folder`.
     pub async fn list(&self, folder: &str) -> Result<Vec<Object>> {
         let request = self.client.list_objects_v2().bucket(&self.address.bucket).prefix(self.address.key(folder));
         let mut pages = request.into_paginator().send();
@@ -126,6 +127,11 @@ impl Bucket {
     }
 
     pub async fn get_json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<T>> {
+        self.read_json(path).await?.transpose().map_err(|problem| self.unreadable(path, problem))
+    }
+
+    /// The inner error says how the file is damaged.
+    async fn read_json<T: DeserializeOwned>(&self, path: &str) -> Result<Option<Result<T, String>>> {
         let url = self.url(path);
         let request = self.client.get_object().bucket(&self.address.bucket).key(self.address.key(path));
         let answer = match keyed!(request, self.settings.customer_key).send().await {
@@ -133,22 +139,23 @@ impl Bucket {
             answer => answer.map_err(|error| failure("read", &url, error))?,
         };
         if answer.content_length > Some(MAX_JSON_BYTES) {
-            return Err(Reason::UnreadableData.failed(format!("{url} is larger than the limit of 64 MiB")));
+            return Ok(Some(Err("it is larger than the limit of 64 MiB".into())));
         }
         let body = answer.body.collect().await.map_err(|error| error::broken(&url, &error))?.into_bytes();
-        serde_json::from_slice(&body).map(Some).map_err(|error| {
-            // A later format may differ in a field that stands before its version.
-            let error = serde_json::from_slice::<Versioned>(&body).err().unwrap_or(error);
-            let unreadable = Reason::UnreadableData.failed(format!("{url} cannot be read: {error}"));
-            unreadable.hint("If a later release wrote it, use that one. If it is damaged, move it out of its folder.")
-        })
+        let read = serde_json::from_slice(&body).map_err(|error| error.to_string());
+        // A later format may differ in a field that stands before its version.
+        if read.is_err()
+            && let Ok(Versioned { format }) = serde_json::from_slice(&body)
+            && let Err(later) = Format::<1>::try_from(format)
+        {
+            return Err(self.unreadable(path, later));
+        }
+        Ok(Some(read))
     }
 
-    /// Every object below `folder` whose name has this ending, less those that are deleted meanwhile.
-    pub async fn get_all_json<T: DeserializeOwned>(&self, folder: &str, ending: &str) -> Result<Vec<T>> {
-        let objects = self.list(folder).await?.into_iter().filter(|object| object.path.ends_with(ending));
-        let reads = stream::iter(objects).map(async |object| self.get_json(&object.path).await);
-        reads.buffer_unordered(CONCURRENCY).try_filter_map(async |read| Ok(read)).try_collect().await
+    fn unreadable(&self, path: &str, problem: String) -> Failure {
+        let unreadable = Reason::UnreadableData.failed(format!("{} cannot be read: {problem}", self.url(path)));
+        unreadable.hint("If a later release wrote it, use that one. If it is damaged, move it out of its folder.")
     }
 
     pub async fn put_json(&self, path: &str, value: &impl Serialize) -> Result<()> {
@@ -184,8 +191,7 @@ pub struct Format<const VERSION: u32>;
 
 #[derive(serde::Deserialize)]
 struct Versioned {
-    #[serde(default, rename = "format")]
-    _format: Format<1>,
+    format: u32,
 }
 
 impl<const VERSION: u32> TryFrom<u32> for Format<VERSION> {

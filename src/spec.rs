@@ -4,6 +4,7 @@ mod etcd;
 mod expression;
 mod fields;
 mod hooks;
+mod keep;
 mod protection;
 mod recipe;
 mod schema;

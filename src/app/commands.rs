@@ -4,7 +4,7 @@ use super::metrics::Subject;
 use super::options::{Command, invalid};
 use super::report::Report;
 use super::session::{DefaultId, STEP_TIMEOUT, Session};
-use super::{documents, queries};
+use super::{documents, list, queries};
 use crate::engine::Ending;
 use crate::etcd::{self, Database};
 use crate::failure::Result;
@@ -44,7 +44,7 @@ async fn dispatch(session: &Session) -> Result<Answer> {
         session.subject.replace(Some(Subject { namespace, name: document.target_name().to_owned() }));
     }
     let ending = match (command, document) {
-        (List, document) => return queries::list(session, document.as_ref()).await,
+        (List, document) => return list::list(session, document.as_ref()).await,
         (Status, document) => return queries::status(session, document.as_ref()).await,
         (Verify, document) => {
             let sets = sets(session, document.as_ref()).await?;
@@ -128,7 +128,8 @@ async fn snapshot_or_restore(session: &Session, document: &Document, request: &E
     let (home, timeout, options) = (database.namespace.clone(), request.settings.timeout, &session.options);
     match &request.action {
         EtcdAction::Snapshot(asked) => {
-            let snapshot = etcd::Snapshot::new(database, asked.keep, session.settle_request_id(DefaultId::Job).await?);
+            let id = session.settle_request_id(DefaultId::Job).await?;
+            let snapshot = etcd::Snapshot::new(database, document.name.clone(), asked.keep, id);
             session.run(&snapshot, snapshot.request(), &home, timeout).await
         }
         EtcdAction::Restore(_) if options.set.is_some() => Err(invalid("set", "is for sets, not snapshots")

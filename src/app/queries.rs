@@ -1,24 +1,21 @@
-//! The commands that only look: `list`, `status` and `validate`.
+//! The commands that only look: `status` and `validate`.
 
-use bytesize::ByteSize;
 use itertools::Itertools;
 use serde_json::json;
 
 use super::commands::{self, Answer};
 use super::session::Session;
 use crate::engine::{Ending, Outcome, Record, Summary};
-use crate::etcd::{self, Listed};
 use crate::failure::{Reason, Result};
 use crate::k8s;
 use crate::spec::{Body, Document, EtcdAction, Protection, work_in};
-use crate::velero::Manifest;
 
 fn answer(summary: Summary, table: Vec<Vec<String>>) -> Answer {
     (Ending::new(Outcome::Succeeded, summary, Vec::new()), table)
 }
 
-fn row<const N: usize>(cells: [&dyn std::fmt::Display; N]) -> Vec<String> {
-    cells.map(ToString::to_string).into()
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 pub fn validate(documents: &[Document]) -> Answer {
@@ -27,11 +24,16 @@ pub fn validate(documents: &[Document]) -> Answer {
             format!("{name} follows the Recipe {}, which is not in the file", recipe.name)
         }
         Body::Protection(it) => {
-            format!(
-                "{name} has {} groups and {} recovery steps",
-                work_in(&it.capture_order).count(),
-                work_in(&it.recover_order).count()
-            )
+            let groups = work_in(&it.full_capture_order()).count();
+            match work_in(&it.recover_order).count() {
+                0 => format!("{name} captures {}, and recovers each whole", counted(groups, "group")),
+                steps if work_in(&it.capture_order).next().is_none() => {
+                    format!("{name} recovers in {}", counted(steps, "step"))
+                }
+                steps => {
+                    format!("{name} captures {}, and recovers in {}", counted(groups, "group"), counted(steps, "step"))
+                }
+            }
         }
         Body::Etcd(it) if matches!(it.action, EtcdAction::Restore(_)) => {
             format!("{name} restores {}", it.settings.database)
@@ -39,64 +41,6 @@ pub fn validate(documents: &[Document]) -> Answer {
         Body::Etcd(it) => format!("{name} takes a snapshot of {}", it.settings.database),
     });
     answer(Summary::new(described.format("; ").to_string()), Vec::new())
-}
-
-pub async fn list(session: &Session, document: Option<&Document>) -> Result<Answer> {
-    let (mut summary, mut table, mut counts) = (Summary::default(), Vec::new(), Vec::new());
-    if !matches!(document, Some(Document { body: Body::Etcd(_), .. })) {
-        let sets = commands::sets(session, document).await?;
-        let sets = session.patiently("listing", async || sets.list().await).await?;
-        summary = summary.fact("sets", sets.iter().map(set_facts).collect_vec());
-        table
-            .extend((!sets.is_empty()).then(|| row([&"SET", &"TIME", &"APPLICATION", &"OBJECTS", &"SIZE", &"GROUPS"])));
-        table.extend(sets.iter().map(|set| {
-            let (of, groups) =
-                (format!("{}/{}", set.namespace, set.name), set.groups.iter().map(|it| &it.group).join(","));
-            row([&set.request_id, &set.time, &of, &set.object_count(), &ByteSize(set.size()), &groups])
-        }));
-        counts.push(format!("{} sets", sets.len()));
-    }
-    if !matches!(document, Some(Document { body: Body::Protection(_), .. })) {
-        let snapshots = snapshots(session, document).await?;
-        table.extend((!snapshots.is_empty()).then(|| row([&"SNAPSHOT", &"TIME", &"REVISION", &"SIZE"])));
-        table.extend(snapshots.iter().map(|it| {
-            row([&it.name, &it.time, &it.revision.iter().format(""), &it.bytes.map(ByteSize).iter().format("")])
-        }));
-        counts.push(format!("{} snapshots", snapshots.len()));
-        summary = summary.fact("snapshots", snapshots);
-    }
-    Ok(answer(Summary { message: counts.join(" and "), ..summary }, table))
-}
-
-fn set_facts(set: &Manifest) -> serde_json::Value {
-    let groups = set.groups.iter().map(|it| json!({"name": it.group, "backup": it.name, "objects": it.object_count()}));
-    json!({
-        "id": set.request_id,
-        "time": set.time,
-        "namespace": set.namespace,
-        "name": set.name,
-        "namespaceUid": set.namespace_uid,
-        "objects": set.object_count(),
-        "bytes": set.size(),
-        "groups": groups.collect_vec(),
-    })
-}
-
-async fn snapshots(session: &Session, document: Option<&Document>) -> Result<Vec<Listed>> {
-    let request = document
-        .and_then(|document| if let Body::Etcd(request) = &document.body { Some((document, request)) } else { None });
-    if let Some(bucket) = session.named_bucket().await? {
-        let folder = match request {
-            Some((document, it)) => {
-                format!("{}/{}/", session.namespace(document.namespace.as_ref()).await?, it.settings.database)
-            }
-            None => session.options.namespace.iter().map(|namespace| format!("{namespace}/")).join(""),
-        };
-        return session.patiently("listing", async || etcd::snapshots_in(bucket, &folder).await).await;
-    }
-    let (document, request) = request.ok_or_else(commands::no_document)?;
-    let database = commands::database(session, document, request).await?;
-    session.patiently("listing", async || database.list().await).await
 }
 
 /// Of the request with the given id, or a restore's own, or else of the target's latest.

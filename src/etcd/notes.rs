@@ -23,6 +23,8 @@ pub struct Note {
     pub time: Timestamp,
     /// At which the cluster started. A later restore of a dead cluster learns from this how high to start.
     pub revision: i64,
+    /// Of the cluster that it started, which tells that cluster from a later replacement.
+    pub cluster_id: Option<u64>,
     /// The origin of the snapshot, which the database's later snapshots are linked to.
     pub origin: Option<String>,
     pub rolled_back: bool,
@@ -48,13 +50,23 @@ pub fn added_to(object: &DynamicObject, note: &Note) -> Result<String> {
 }
 
 impl Snapshots {
+    /// Those that can be read.
     pub async fn notes(&self) -> Result<Vec<Note>> {
-        self.bucket.get_all_json(&format!("{}restores/", self.folder), ENDING).await
+        let index = self.bucket.index(&format!("{}restores/", self.folder), ENDING).await?;
+        Ok(index.entries.into_iter().map(|(_, note)| note).collect())
+    }
+
+    /// The same, but it fails if this request's own note is damaged: passed over, the restore would run twice.
+    pub async fn notes_for(&self, request_id: &str) -> Result<Vec<Note>> {
+        let own = self.note_path(request_id);
+        Ok(tokio::try_join!(self.notes(), self.bucket.get_json::<Note>(&own))?.0)
     }
 
     pub async fn add_note(&self, note: &Note) -> Result<()> {
-        self.bucket
-            .put_json(&format!("{}restores/{}{ENDING}", self.folder, names::unique_label(&[&note.request_id])), note)
-            .await
+        self.bucket.put_json(&self.note_path(&note.request_id), note).await
+    }
+
+    fn note_path(&self, request_id: &str) -> String {
+        format!("{}restores/{}{ENDING}", self.folder, names::unique_label(&[request_id]))
     }
 }

@@ -1,20 +1,20 @@
-//! An S3 repository: snapshots, each published by a small file beside it. `docs/formats.md` has the layout.
+//! Finding a database's repository: a prefix in S3, or one of KubeStash's.
 
-use futures::{StreamExt, TryStreamExt, stream};
+mod choice;
+mod snapshots;
+
 use k8s_openapi::jiff::Timestamp;
 use kube::api::DynamicObject;
 use kube::{Api, ResourceExt};
-use serde::{Deserialize, Serialize};
 
+pub use self::snapshots::{KeyHash, Published, Snapshots};
 use super::{Database, kubestash};
 use crate::failure::{Reason, Result, some_of};
+use crate::history::History;
 use crate::k8s::{self, Kind, SecretData};
-use crate::lineage::Descendant;
-use crate::s3::{self, Address, Bucket, Credentials, Endpoint, Format, Settings};
+use crate::s3::{Address, Bucket, Credentials, Endpoint, Settings};
 use crate::spec::parse_flag;
 
-/// Other tools' files may lie in the same folder, and none of theirs ends like this.
-const PUBLISHED: &str = ".stepback.json";
 const VELERO_LOCATION: Kind = Kind::new("velero.io", "v1", "BackupStorageLocation", "backupstoragelocations");
 
 pub enum Repository {
@@ -22,57 +22,11 @@ pub enum Repository {
     KubeStash(Box<DynamicObject>),
 }
 
-/// One database's part of an S3 repository.
-#[derive(Clone)]
-pub struct Snapshots {
-    pub bucket: Bucket,
-    pub folder: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Published {
-    pub format: Format<1>,
-    /// The snapshot's path below the repository's prefix.
-    pub name: String,
-    pub request_id: String,
-    /// Nothing in the snapshot is newer.
-    pub time: Timestamp,
-    /// The snapshot has this revision at least.
-    pub revision: i64,
-    pub etcd_version: String,
-    pub size: u64,
-    /// Of the database, as in the snapshot's last 32 bytes.
-    pub sha256: String,
-    pub origin: String,
-    pub restored_from: Vec<String>,
-}
-
-/// A row of `list`.
-#[derive(Serialize)]
-pub struct Listed {
-    pub name: String,
-    pub time: Timestamp,
-    pub revision: Option<i64>,
-    pub bytes: Option<u64>,
-}
-
-impl Descendant for Published {
-    fn id(&self) -> &str {
-        &self.name
-    }
-
-    fn time(&self) -> Timestamp {
-        self.time
-    }
-
-    fn origin(&self) -> &str {
-        &self.origin
-    }
-
-    fn restored_from(&self) -> &[String] {
-        &self.restored_from
-    }
+/// What `list` shows of a repository.
+pub enum Listed {
+    S3(History<Published>),
+    /// Names and times, newest first.
+    KubeStash(Vec<(String, Timestamp)>),
 }
 
 impl Database {
@@ -103,15 +57,11 @@ impl Database {
         }
     }
 
-    /// Newest first.
-    pub async fn list(&self) -> Result<Vec<Listed>> {
-        match self.repository().await? {
-            Repository::S3(snapshots) => snapshots_in(&snapshots.bucket, &snapshots.folder).await,
-            Repository::KubeStash(repository) => {
-                let listed = |(name, time)| Listed { name, time, revision: None, bytes: None };
-                Ok(self.kubestash_snapshots(&repository).await?.into_iter().map(listed).collect())
-            }
-        }
+    pub async fn list(&self) -> Result<Listed> {
+        Ok(match self.repository().await? {
+            Repository::S3(snapshots) => Listed::S3(snapshots.history().await?),
+            Repository::KubeStash(repository) => Listed::KubeStash(self.kubestash_snapshots(&repository).await?),
+        })
     }
 
     /// Velero gives up a storage location, and with it every backup and restore, once a folder of ours appears in it.
@@ -181,34 +131,4 @@ async fn open(secret: &SecretData) -> Result<Bucket> {
         Endpoint { path_style: path_style.unwrap_or(endpoint.is_some()), url: endpoint, region, ca, credentials };
     let settings = Settings { encryption, kms_key, ..Settings::default() };
     Bucket::open(address.map_err(|why| unusable(format!("its url {why}")))?, endpoint, settings).await
-}
-
-/// The published snapshots below `folder`, newest first.
-pub async fn snapshots_in(bucket: &Bucket, folder: &str) -> Result<Vec<Listed>> {
-    let all = Snapshots { bucket: bucket.clone(), folder: folder.to_owned() }.list().await?;
-    let listed =
-        |it: Published| Listed { name: it.name, time: it.time, revision: Some(it.revision), bytes: Some(it.size) };
-    Ok(all.into_iter().map(listed).collect())
-}
-
-impl Snapshots {
-    /// Newest first.
-    pub async fn list(&self) -> Result<Vec<Published>> {
-        let mut all: Vec<Published> = self.bucket.get_all_json(&self.folder, PUBLISHED).await?;
-        all.sort_by_key(|snapshot| std::cmp::Reverse(snapshot.time));
-        Ok(all)
-    }
-
-    pub async fn publish(&self, snapshot: &Published) -> Result<()> {
-        self.bucket.put_json(&format!("{}{PUBLISHED}", snapshot.name), snapshot).await
-    }
-
-    /// Withdraws each snapshot before its bytes go, so that none is ever listed but missing.
-    pub async fn delete_all(&self, names: impl Iterator<Item = &String>) -> Result<()> {
-        let delete = async |name: &String| {
-            self.bucket.delete(&format!("{name}{PUBLISHED}")).await?;
-            self.bucket.delete(name).await
-        };
-        stream::iter(names).map(Ok).try_for_each_concurrent(s3::CONCURRENCY, delete).await
-    }
 }

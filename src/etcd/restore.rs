@@ -17,7 +17,8 @@ use super::version::Version;
 use super::{Database, datadir};
 use crate::engine::{Journal, Operation, Plan, Request, Step, StepState, Summary};
 use crate::failure::{Reason, Result, some_of};
-use crate::{k8s, lineage, names, spec};
+use crate::history::History;
+use crate::{k8s, names, spec};
 
 pub const OPERATION: &str = "etcd-restore";
 
@@ -44,37 +45,14 @@ impl Restore {
         &self.context.database
     }
 
-    async fn choose_stored(&self, snapshots: &Snapshots, published: &[Published]) -> Result<Source> {
+    async fn choose_stored(&self, snapshots: &Snapshots, published: &History<Published>) -> Result<Source> {
         if self.asked.encryption_secret.is_some() {
             let unused = Reason::InvalidDocument
                 .refused("spec.restore.encryptionSecret is for KubeStash, and this is an S3 repository");
             return Err(unused.hint("Remove it. To encrypt snapshots, turn on the bucket's own encryption."));
         }
-        let (own, path) = match &self.asked.snapshot {
-            Some(named) => {
-                let path = named.strip_prefix(&snapshots.bucket.url("")).unwrap_or(named).trim_start_matches('/');
-                (published.iter().find(|snapshot| snapshot.name == path), Some(path))
-            }
-            None => {
-                let several = "Name one in spec.restore.snapshot, or set spec.restore.recoveryTimestamp.";
-                let newest =
-                    lineage::newest(published, self.asked.recovery_timestamp).map_err(|it| it.hint(several))?;
-                (newest, newest.map(|snapshot| snapshot.name.as_str()))
-            }
-        };
-        let known = match some_of(published.iter().map(|snapshot| format!("{} of {}", snapshot.name, snapshot.time))) {
-            known if known.is_empty() => {
-                "Another tool's snapshot is restored once spec.restore.snapshot names it.".into()
-            }
-            known => format!("There are {known}."),
-        };
-        let missing = |what: String| Reason::SnapshotNotFound.refused(what).hint(&known);
-        let Some(path) = path else {
-            let limit = self.asked.recovery_timestamp.map(|limit| format!(" at or before {limit}")).unwrap_or_default();
-            return Err(missing(format!("{} has no snapshot{limit}", snapshots.bucket.url(&snapshots.folder))));
-        };
-        let url = snapshots.bucket.url(path);
-        let object = snapshots.bucket.head(path).await?.ok_or_else(|| missing(format!("{url} does not exist")))?;
+        let (object, own) = self.database().choose_snapshot(snapshots, published, &self.asked).await?;
+        let url = snapshots.bucket.url(&object.path);
         let allow = self.asked.allow_missing_checksum;
         if object.size == 0 {
             datadir::check(&mut std::io::empty(), &mut std::io::sink(), allow)
@@ -85,7 +63,11 @@ impl Restore {
                 Preview::of(self.database(), &snapshots.bucket, &object, own.map(|it| it.time), allow).await?;
             self.preview.replace(Some(preview));
         }
-        Ok(Source::S3 { object, sha256: own.map(|it| it.sha256.clone()), origin: own.map(|it| it.origin.clone()) })
+        Ok(Source::S3 {
+            object,
+            sha256: own.map(|it| it.sha256.clone()),
+            origin: own.map(|it| it.lineage.origin.clone()),
+        })
     }
 
     /// How the members are, and the version that they will run.
@@ -144,7 +126,7 @@ impl Operation for Restore {
         swap::refuse_leftovers(database, &self.request).await?;
         let (workload, repository) = tokio::try_join!(database.find_workload(), database.repository())?;
         let (published, mut restores) = match &repository {
-            Repository::S3(snapshots) => tokio::try_join!(snapshots.list(), snapshots.notes())?,
+            Repository::S3(snapshots) => tokio::try_join!(snapshots.history(), snapshots.notes_for(&self.request.id))?,
             Repository::KubeStash(_) => Default::default(),
         };
         restores.extend(notes::on_target(&workload)?);
@@ -178,8 +160,10 @@ impl Operation for Restore {
         }
         let image = self.context.image.clone().or(self.is_dry_run.then(String::new));
         // A dead cluster tells no revision, but it has been at least as far as these.
-        let earlier =
-            restores.iter().map(|note| note.revision).chain(published.iter().map(|snapshot| snapshot.revision));
+        let earlier = restores
+            .iter()
+            .map(|note| note.revision)
+            .chain(published.metadata().iter().map(|snapshot| snapshot.revision));
         Ok(Plan::Run(Choices {
             owner: self.request(),
             settings: database.settings.clone(),

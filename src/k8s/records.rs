@@ -163,6 +163,12 @@ pub async fn records_of(
     list(&cluster.api(namespace), &format!("{}{of_operation}", of_target(target))).await
 }
 
+/// Those of `records` whose requests began before this one, whose own record is among them.
+pub fn begun_before<'a>(records: &'a [Record], request: &Request) -> impl Iterator<Item = &'a Record> + use<'a> {
+    let started = records.iter().find(|record| record.request == *request).map(|own| own.started);
+    records.iter().filter(move |record| Some(record.started) < started)
+}
+
 /// Deletes all but the latest few records of an operation's finished requests.
 pub async fn prune_records(cluster: &Cluster, namespace: &str, request: &Request) -> Result<()> {
     let records = records_of(cluster, namespace, &request.target, Some(&request.operation)).await?;

@@ -6,7 +6,8 @@ use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use super::fields::{Field, Fields};
-use super::{parse_duration, parse_time};
+use super::{keep, parse_duration, parse_time};
+use crate::history::retention::Keep;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct EtcdRequest {
@@ -33,8 +34,7 @@ pub enum EtcdAction {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Snapshot {
-    /// How many snapshots to keep. `None` keeps all.
-    pub keep: Option<usize>,
+    pub keep: Keep,
 }
 
 /// What is serialised here is part of a request's meaning.
@@ -97,7 +97,7 @@ fn restore(mut fields: Fields) -> (Option<Reference>, EtcdAction) {
 
 fn snapshot(mut fields: Fields) -> (Option<Reference>, EtcdAction) {
     let repository = reference(fields.required("repository"));
-    let snapshot = Snapshot { keep: fields.get("keep").count() };
+    let snapshot = Snapshot { keep: keep::read(fields.get("keep")).unwrap_or(Keep::ALL) };
     fields.finish();
     (repository, EtcdAction::Snapshot(snapshot))
 }

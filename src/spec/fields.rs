@@ -212,12 +212,12 @@ impl<'a> Field<'a> {
     }
 
     pub fn flag(&self) -> bool {
-        self.describe(&["examples"], json!([true, false]));
-        self.parsed(super::parse_flag) == Some(true)
+        self.optional_flag() == Some(true)
     }
 
-    pub fn count(&self) -> Option<usize> {
-        self.parsed(|text| text.parse().ok().filter(|count| *count > 0).ok_or(format!("'{text}' must be 1 or more")))
+    pub fn optional_flag(&self) -> Option<bool> {
+        self.describe(&["examples"], json!([true, false]));
+        self.parsed(super::parse_flag)
     }
 
     pub fn name(&self) -> Option<String> {

@@ -7,12 +7,13 @@ use serde::Serialize;
 use super::fields::{Field, Fields};
 use super::hooks::{self, Gate, Hook};
 use super::recipe::RecipeRef;
-use super::selector;
+use super::{keep, selector};
+use crate::history::retention::Keep;
 use crate::names;
 
 /// Of the entries in an order. It keeps a request's record within the size of annotations.
 const MAX_STEPS: usize = 200;
-const DEFAULT_KEEP_SETS: usize = 30;
+const DEFAULT_KEEP: Keep = Keep::last(30);
 /// The group of a capture that lists none.
 const ALL: &str = "all";
 
@@ -23,7 +24,9 @@ pub struct Protection {
     pub recover_order: Vec<Entry<RecoverStep>>,
     /// For the one group of a capture that lists none.
     pub selector: Option<LabelSelector>,
-    pub keep_sets: usize,
+    pub keep: Keep,
+    /// Whether a recovery into another namespace is kept from acting on the original.
+    pub isolate_copy: bool,
     pub only_velero_restores: bool,
     pub allow_empty_volumes: bool,
     /// Claims that match one of these are replicated by Ramen, and not ours to restore.
@@ -174,7 +177,8 @@ pub fn read(mut spec: Fields) -> Protection {
         capture_order: entries(&fields.get("captureOrder"), group),
         recover_order: entries(&fields.get("recoverOrder"), step),
         selector: selector::read(fields.get("kubeObjectSelector")),
-        keep_sets: fields.get("keepSets").count().unwrap_or(DEFAULT_KEEP_SETS),
+        keep: keep::of_sets(&mut fields).unwrap_or(DEFAULT_KEEP),
+        isolate_copy: fields.get("isolateCopy").optional_flag().unwrap_or(true),
         only_velero_restores: fields.get("restoreWith").choice(&[("Auto", false), ("Velero", true)]).unwrap_or(false),
         allow_empty_volumes: fields.get("allowEmptyVolumes").flag(),
         ramens_claims,

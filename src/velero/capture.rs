@@ -23,9 +23,10 @@ use super::archive::ObjectId;
 use super::hooks::{HasHooks, HookState, Hooks};
 use super::location::Location;
 use super::manifest::StoredBackup;
-use super::{Application, Manifest, Sets, Velero, catalog, recover, stored};
+use super::{Application, Manifest, Sets, Velero, catalog, stored};
 use crate::engine::{Journal, Operation, Plan, Request, Step, Summary};
 use crate::failure::{Failure, Reason, Result};
+use crate::history::Lineage;
 use crate::k8s::{self, ResourceType};
 use crate::spec::{CaptureGroup, Entry, Protection, work_in};
 use crate::{names, s3};
@@ -48,7 +49,9 @@ pub struct Choices {
     nonce: String,
     location: String,
     namespace_uid: String,
+    /// Only in records of the first release, which have no `lineage`.
     recovered_from: Vec<String>,
+    lineage: Option<Lineage>,
     types: Vec<ResourceType>,
     /// By the index of the group, with the foundation last: how many Backups have been rejected.
     attempts: BTreeMap<usize, u32>,
@@ -186,6 +189,8 @@ impl Capture {
             name: self.application.name.clone(),
             namespace_uid: choices.namespace_uid.clone(),
             recovered_from: choices.recovered_from.clone(),
+            lineage: choices.lineage.clone(),
+            incomplete: Vec::new(),
             time: choices.time?,
             foundation: choices.taken.get(&self.groups.len())?.clone(),
             groups: (0..self.groups.len()).map(|index| choices.taken.get(&index).cloned()).collect::<Option<_>>()?,
@@ -251,7 +256,8 @@ impl Operation for Capture {
             return Err(useless.hint("Add the captureOrder that it refers to."));
         }
         let (location, types) = tokio::try_join!(self.velero.find_location(), k8s::discover(&cluster.client))?;
-        if let Some(set) = Sets::new(location.bucket.clone(), &self.application).get(&self.request.id).await? {
+        let sets = Sets::new(location.bucket.clone(), &self.application);
+        if let Some(set) = sets.get(&self.request.id).await? {
             self.request.check_meaning(&set.meaning)?;
             return Ok(Plan::DoneBefore(set.summary()));
         }
@@ -262,15 +268,16 @@ impl Operation for Capture {
         }
         let namespace_uid = self.namespace_uid().await?;
         self.hooks().check(&self.order, &types)?;
-        let (preview, recovered_from, ()) = tokio::try_join!(
+        let (preview, lineage, ()) = tokio::try_join!(
             self.preview(&types),
-            recover::origins(&self.velero, &self.application, &namespace_uid),
+            self.lineage(&sets, &namespace_uid),
             self.velero.require_available(&location.name),
         )?;
         let choices = Choices {
             nonce: names::random(),
             location: location.name.clone(),
-            recovered_from,
+            recovered_from: Vec::new(),
+            lineage: Some(lineage),
             namespace_uid,
             types,
             attempts: BTreeMap::new(),
@@ -290,7 +297,7 @@ impl Operation for Capture {
             vec![Step::new(format!("Backup--{name}"), summary, async move || self.take_group(journal, index).await)]
         });
         let foundation = "back up the Namespace and the definitions that the groups need";
-        let prune = format!("keep the newest {} sets, and clear away failed captures", self.protection.keep_sets);
+        let prune = format!("delete what is no longer to be kept ({}), and failed captures", self.protection.keep);
         steps.extend([
             Step::new("BackupFoundation", foundation, async || self.take_foundation(journal).await),
             Step::new("Commit", "write the set's manifest", async || self.commit(journal).await),

@@ -6,8 +6,8 @@ use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Summary;
+use crate::history::{Contents, Lineage, RestorePoint, State};
 use crate::k8s::ResourceType;
-use crate::lineage::Descendant;
 use crate::s3::Format;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -19,8 +19,13 @@ pub struct Manifest {
     pub namespace: String,
     pub name: String,
     pub namespace_uid: String,
-    /// The UIDs of the Namespaces whose sets had been recovered into this one.
+    /// In the first release, the UIDs of the Namespaces whose sets had been recovered into this one.
     pub recovered_from: Vec<String>,
+    /// Absent in the first release; [`Self::lineage`] gives it for all.
+    pub lineage: Option<Lineage>,
+    /// The PVCs whose data the set should hold, and does not.
+    #[serde(default)]
+    pub incomplete: Vec<String>,
     /// When the last Backup had ended: nothing in the set is newer.
     pub time: Timestamp,
     /// Holds the Namespace and the definitions of the custom types in the groups.
@@ -74,22 +79,29 @@ impl Manifest {
         let message = format!("set '{id}' of {}: {objects} objects in {} groups", self.time, self.groups.len());
         Summary::new(message).fact("set", id).fact("objects", objects).fact("bytes", self.size())
     }
-}
 
-impl Descendant for Manifest {
-    fn id(&self) -> &str {
-        &self.request_id
+    pub fn lineage(&self) -> Lineage {
+        self.lineage.clone().unwrap_or_else(|| Lineage {
+            restored_from: self.recovered_from.clone(),
+            ..Lineage::new(self.namespace_uid.clone())
+        })
     }
 
-    fn time(&self) -> Timestamp {
-        self.time
-    }
-
-    fn origin(&self) -> &str {
-        &self.namespace_uid
-    }
-
-    fn restored_from(&self) -> &[String] {
-        &self.recovered_from
+    pub fn point(&self, has_its_files: bool, is_pinned: bool) -> RestorePoint {
+        let state = match (has_its_files, self.incomplete.is_empty()) {
+            (false, _) => State::Damaged,
+            (true, false) => State::Incomplete,
+            (true, true) => State::Whole,
+        };
+        let groups = self.groups.iter().map(|it| (it.group.to_lowercase(), it.object_count() as u64)).collect();
+        RestorePoint {
+            id: self.request_id.clone(),
+            time: self.time,
+            document: Some(format!("{}/{}", self.namespace, self.name)),
+            lineage: self.lineage(),
+            state,
+            contents: Contents { count: Some(self.object_count() as u64), bytes: self.size(), groups },
+            is_pinned,
+        }
     }
 }

@@ -26,7 +26,7 @@ use tokio::sync::OnceCell;
 use self::accounting::Books;
 use self::compare::State;
 use self::division::Division;
-pub use self::history::{holders, origins, release};
+pub use self::history::{chosen_sets, holders, recovered_lineage, release};
 use self::plan::CheckedSet;
 use self::volumes::VolumePlan;
 use super::gates::Finder;
@@ -34,6 +34,7 @@ use super::hooks::{HasHooks, HookState, Hooks};
 use super::{Application, SetChoice, Velero};
 use crate::engine::{Journal, Operation, Phase, Plan, Request, Step, Summary};
 use crate::failure::{Reason, Result};
+use crate::history::Lineage;
 use crate::k8s::ResourceType;
 use crate::spec::{Entry, Gate, Protection, RecoverStep, work_in};
 use crate::{k8s, names};
@@ -65,6 +66,8 @@ pub struct Choices {
     set: String,
     /// The UID of the Namespace that the set was captured from.
     origin: String,
+    /// The lineage that it hands on to its Namespace. A drill hands on none.
+    lineage: Option<Lineage>,
     summary: Summary,
     groups: Vec<String>,
     /// For each step, its group and how many objects it selects.
@@ -212,6 +215,7 @@ impl Operation for Recover {
             location: name,
             set: set.manifest.request_id.clone(),
             origin: set.manifest.namespace_uid.clone(),
+            lineage: (!self.is_drill()).then(|| set.manifest.lineage().restored()),
             summary: set.manifest.summary(),
             groups: set.groups.iter().map(|group| group.name.clone()).collect(),
             steps: set

@@ -15,7 +15,7 @@ impl Operation for Verify {
     type Choices = Manifest;
 
     async fn plan(&self) -> Result<Plan<Manifest>> {
-        Ok(Plan::Run(self.sets.choose(&self.choice).await?))
+        Ok(Plan::Run(self.sets.choose(&self.choice, &self.progress).await?))
     }
 
     fn steps<'a>(&'a self, journal: &'a Journal<Manifest>) -> Vec<Step<'a>> {

@@ -87,6 +87,7 @@ impl Swap<'_> {
             meaning: restore.meaning.clone(),
             time: Timestamp::now(),
             revision,
+            cluster_id: choices.done.findings.as_ref().map(|findings| findings.proof.cluster_id),
             origin,
             rolled_back,
         }

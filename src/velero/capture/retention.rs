@@ -1,6 +1,6 @@
-//! After a new set is committed: deletes the sets beyond `keepSets`, and what failed captures have left.
+//! A new set's place among the others: its lineage, and once it is committed, what it lets go.
 //!
-//! Only this Namespace's own line is touched. A set's manifest goes before its Backups, so none is ever half there.
+//! A set's manifest goes before its Backups, so none is ever half there.
 
 use futures::future::try_join_all;
 use kube::ResourceExt;
@@ -9,47 +9,71 @@ use serde::{Deserialize, Serialize};
 use super::{Capture, Choices, OPERATION};
 use crate::engine::{Journal, Phase, Request};
 use crate::failure::Result;
+use crate::history::{Lineage, retention};
 use crate::k8s::{self, RecordStore};
-use crate::lineage;
 use crate::velero::api::BACKUP;
-use crate::velero::{Manifest, Sets};
+use crate::velero::{Manifest, Sets, recover};
 
 /// Recorded first, because without its manifest nothing leads to a set's Backups.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Expired {
     id: String,
     backups: Vec<String>,
 }
 
-impl Capture {
-    pub(super) async fn prune(&self, journal: &Journal<Choices>) -> Result<()> {
-        let (cluster, choices) = (&self.velero.cluster, journal.choices());
-        let sets = Sets::new(self.location(&choices).await?.bucket.clone(), &self.application);
-        let all = sets.list().await?;
-        let line = lineage::kin(&all, &self.request.id);
-        if choices.expired.is_none() && line.len() >= self.protection.keep_sets {
-            let expired = |set: &&Manifest| Expired {
-                id: set.request_id.clone(),
-                backups: set.backups().map(|it| it.name.clone()).collect(),
-            };
-            let expired = line.iter().skip(self.protection.keep_sets - 1).map(expired).collect();
-            journal.choose(|choices| choices.expired = Some(expired)).await?;
-        }
-        self.expire(&sets, &journal.choices()).await?;
+impl Expired {
+    fn of(set: &Manifest) -> Self {
+        Self { id: set.request_id.clone(), backups: set.backups().map(|backup| backup.name.clone()).collect() }
+    }
+}
 
-        for record in k8s::records_of(cluster, &self.velero.namespace, &self.request.target, Some(OPERATION)).await? {
-            if record.phase == Phase::Succeeded || record.request.id == self.request.id {
-                continue;
-            }
+impl Choices {
+    fn origin(&self) -> &str {
+        self.lineage.as_ref().map_or(&self.namespace_uid, |lineage| &lineage.origin)
+    }
+}
+
+impl Capture {
+    /// That of the latest recovery into this Namespace. Its sets remember that, should the record be lost.
+    pub(super) async fn lineage(&self, sets: &Sets, namespace_uid: &str) -> Result<Lineage> {
+        let (recovered, history) =
+            tokio::try_join!(recover::recovered_lineage(&self.velero, namespace_uid), sets.manifests())?;
+        let previous = history.metadata().iter().find(|set| set.namespace_uid == namespace_uid);
+        Ok(recovered.or(previous.map(Manifest::lineage)).unwrap_or_else(|| Lineage::new(namespace_uid.to_owned())))
+    }
+
+    pub(super) async fn prune(&self, journal: &Journal<Choices>) -> Result<()> {
+        let cluster = &self.velero.cluster;
+        let choices = journal.choices();
+        let sets = Sets::new(self.location(&choices).await?.bucket.clone(), &self.application);
+        let history = sets.history().await?;
+        history.unreadable.iter().for_each(|file| cluster.progress.note(file));
+        let chosen = recover::chosen_sets(&self.velero, history.metadata()).await?;
+
+        // It is decided anew on each run, because a recovery may have chosen a set since the last.
+        let decision = retention::decide(history.points(), &self.request.id, &self.protection.keep, &chosen);
+        decision.notes(&chosen).for_each(|note| cluster.progress.note(note));
+        try_join_all(decision.to_pin.iter().map(|id| sets.pin(id))).await?;
+        let half_deleted = |choices: &Choices| -> Vec<Expired> {
+            choices.expired.iter().flatten().filter(|set| !sets.is_committed(&history, &set.id)).cloned().collect()
+        };
+        let mut expired = half_deleted(&choices);
+        let decided = history.metadata().iter().filter(|set| decision.expired.contains(&set.request_id));
+        expired.extend(decided.map(Expired::of));
+        if expired != choices.expired.clone().unwrap_or_default() {
+            journal.choose(|choices| choices.expired = Some(expired.clone())).await?;
+        }
+        self.expire(&sets, &expired, &choices).await?;
+
+        let records = k8s::records_of(cluster, &self.velero.namespace, &self.request.target, Some(OPERATION)).await?;
+        for record in k8s::begun_before(&records, &self.request).filter(|record| record.phase != Phase::Succeeded) {
             let theirs: Choices = k8s::from_json("a capture's record", &record.choices)?;
-            let is_of_line = theirs.namespace_uid == choices.namespace_uid
-                || line.iter().any(|set| set.namespace_uid == theirs.namespace_uid);
-            if is_of_line && theirs.location == choices.location {
+            if theirs.origin() == choices.origin() && theirs.location == choices.location {
                 // One that was killed after its commit has a set, and may have been in the middle of this step.
-                if !all.iter().any(|set| set.request_id == record.request.id) {
+                if !sets.is_committed(&history, &record.request.id) {
                     self.delete_backups_of(&record.request, &choices).await?;
                 }
-                self.expire(&sets, &theirs).await?;
+                self.expire(&sets, &half_deleted(&theirs), &choices).await?;
                 RecordStore::of_other(cluster, &self.velero.namespace, &record.request).remove().await?;
             }
         }
@@ -57,9 +81,9 @@ impl Capture {
         k8s::prune_records(cluster, &self.velero.namespace, &self.request).await
     }
 
-    async fn expire(&self, sets: &Sets, choices: &Choices) -> Result<()> {
+    async fn expire(&self, sets: &Sets, expired: &[Expired], choices: &Choices) -> Result<()> {
         let location = self.location(choices).await?;
-        for Expired { id, backups } in choices.expired.iter().flatten() {
+        for Expired { id, backups } in expired {
             sets.withdraw(id).await?;
             let owner = Request { id: id.clone(), ..self.request.clone() };
             try_join_all(backups.iter().map(|name| self.velero.delete_backup(location, name, &owner))).await?;

@@ -1,28 +1,47 @@
 //! What the records of an application's recoveries mean for other requests.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Choices, OPERATION};
 use crate::engine::{Phase, Record, Request};
 use crate::failure::Result;
+use crate::history::Lineage;
 use crate::k8s::{self, RecordStore};
-use crate::velero::{Application, Velero};
+use crate::velero::{Manifest, Velero};
 
 async fn records(velero: &Velero, target: &str) -> Result<Vec<Record>> {
     k8s::records_of(&velero.cluster, &velero.namespace, target, Some(OPERATION)).await
 }
 
-/// The UIDs of the Namespaces whose sets have been recovered into the one with `namespace_uid`.
-pub async fn origins(velero: &Velero, application: &Application, namespace_uid: &str) -> Result<Vec<String>> {
-    let mut origins = Vec::new();
-    for record in records(velero, &application.target()).await? {
+/// The lineage that the latest finished recovery has brought into the Namespace, whichever document it came from.
+pub async fn recovered_lineage(velero: &Velero, namespace_uid: &str) -> Result<Option<Lineage>> {
+    let records = k8s::records_by(&velero.cluster, &velero.namespace, OPERATION).await?;
+    for record in records.iter().rev().filter(|record| record.phase == Phase::Succeeded) {
         let choices: Choices = k8s::from_json("a recovery's record", &record.choices)?;
-        let is_here = record.phase == Phase::Succeeded && choices.namespace_uid.as_deref() == Some(namespace_uid);
-        if is_here && choices.origin != namespace_uid && !origins.contains(&choices.origin) {
-            origins.push(choices.origin);
+        if choices.namespace_uid.as_deref() != Some(namespace_uid) {
+            continue;
+        }
+        // The first release recorded only the UID, and a drill still does. A drill's links to none of this Namespace's sets.
+        let linked = || Lineage { restored_from: vec![choices.origin], ..Lineage::new(namespace_uid.to_owned()) };
+        return Ok(Some(choices.lineage.unwrap_or_else(linked)));
+    }
+    Ok(None)
+}
+
+/// From each of these sets that an unfinished recovery or drill has chosen, to that request's id.
+pub async fn chosen_sets(velero: &Velero, sets: &[Manifest]) -> Result<BTreeMap<String, String>> {
+    let mut chosen = BTreeMap::new();
+    // A drill's target is the namespace that it recovers into, so the records of all targets are read.
+    for record in k8s::records_by(&velero.cluster, &velero.namespace, OPERATION).await? {
+        if record.phase == Phase::Succeeded {
+            continue;
+        }
+        let choices: Choices = k8s::from_json("a recovery's record", &record.choices)?;
+        if sets.iter().any(|set| set.request_id == choices.set && set.namespace_uid == choices.origin) {
+            chosen.insert(choices.set, record.request.id);
         }
     }
-    Ok(origins)
+    Ok(chosen)
 }
 
 /// The unfinished recoveries that keep captures from the target.

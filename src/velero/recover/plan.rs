@@ -91,7 +91,8 @@ impl Recover {
     pub(super) async fn check_set(&self, location: Location, choice: &SetChoice) -> Result<CheckedSet> {
         let (cluster, bucket) = (&self.velero.cluster, &location.bucket);
         let sets = Sets::new(bucket.clone(), &self.source);
-        let (manifest, served) = tokio::try_join!(sets.choose(choice), k8s::discover(&cluster.client))?;
+        let (manifest, served) =
+            tokio::try_join!(sets.choose(choice, &cluster.progress), k8s::discover(&cluster.client))?;
         let meter =
             cluster.progress.transfer(format_args!("checking the set '{}'", manifest.request_id), manifest.size());
         let read = async |backup| {

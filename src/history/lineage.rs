@@ -1,0 +1,112 @@
+//! Which backups are of the same data, and so which one "the newest" means.
+//!
+//! A rebuilt cluster may back up its empty namespace or database before anyone restores it. Such a backup is the
+//! newest, but it must never pass for the latest of the old data.
+
+use std::collections::BTreeMap;
+
+use itertools::Itertools;
+use k8s_openapi::jiff::Timestamp;
+
+use super::{RestorePoint, State};
+use crate::failure::{Reason, Result, some_of};
+
+/// Sorts backups into lineages. Each has its newest backup first, and the one with the newest backup comes first.
+pub fn lineages(backups: &[RestorePoint]) -> Vec<Vec<&RestorePoint>> {
+    fn root<'a>(links: &BTreeMap<&'a str, &'a str>, origin: &'a str) -> &'a str {
+        std::iter::successors(Some(origin), |origin| links.get(origin).copied()).last().unwrap_or(origin)
+    }
+    let mut links = BTreeMap::new();
+    for RestorePoint { lineage, .. } in backups {
+        for earlier in &lineage.restored_from {
+            let from = root(&links, &lineage.origin);
+            let to = root(&links, earlier);
+            if from != to {
+                links.insert(from, to);
+            }
+        }
+    }
+    let age = |backup: &RestorePoint| (backup.time, backup.id.clone());
+    let newest_first = backups.iter().sorted_by_cached_key(|backup| age(backup)).rev();
+    let lineages = newest_first.into_group_map_by(|backup| root(&links, &backup.lineage.origin));
+    lineages.into_values().sorted_by_cached_key(|lineage| age(lineage[0])).rev().collect()
+}
+
+/// The backup that a restore takes if it names none: the newest, or the newest at or before `time`.
+///
+/// It is refused if other data was backed up before it, unless a restore has settled which data is meant.
+pub fn newest(backups: &[RestorePoint], time: Option<Timestamp>) -> Result<Option<&RestorePoint>> {
+    let is_candidate = |backup: &&RestorePoint| {
+        !matches!(backup.state, State::Suspect | State::BeforeRestore) && time.is_none_or(|time| backup.time <= time)
+    };
+    let heads = lineages(backups).into_iter().filter_map(|lineage| lineage.into_iter().find(is_candidate));
+    let heads = heads.sorted_by_key(|head| head.time).rev().collect_vec();
+    match heads[..] {
+        [] => Ok(None),
+        [only] => Ok(Some(only)),
+        [newest, ..] if newest.lineage.is_restored => Ok(Some(newest)),
+        _ => Err(Reason::SeveralLines.refused(format!(
+            "the backups come from unrelated data, so the newest may be of an empty replacement; \
+             each lineage's newest: {}",
+            some_of(heads)
+        ))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn at(hour: u8, origin: &str) -> RestorePoint {
+        RestorePoint::example(&format!("2027-01-01T{hour:02}:00"), origin)
+    }
+
+    fn restored(backup: RestorePoint) -> RestorePoint {
+        RestorePoint { lineage: backup.lineage.restored(), ..backup }
+    }
+
+    /// The hour of the backup that is chosen.
+    fn chosen(backups: &[RestorePoint], hour: Option<u8>) -> Result<Option<i64>, Reason> {
+        let found = newest(backups, hour.map(|hour| at(hour, "").time)).map_err(|failure| failure.reason)?;
+        Ok(found.map(|backup| backup.time.as_second() / 3600 % 24))
+    }
+
+    #[test]
+    fn an_empty_replacement_is_never_chosen_unasked() {
+        let backups = [at(1, "good"), at(2, "good"), at(4, "empty")];
+        assert_eq!(chosen(&backups, Some(0)), Ok(None));
+        assert_eq!(chosen(&backups, Some(1)), Ok(Some(1)));
+        assert_eq!(chosen(&backups, Some(3)), Ok(Some(2)));
+        for hour in [Some(4), Some(23), None] {
+            assert_eq!(chosen(&backups, hour), Err(Reason::SeveralLines));
+        }
+        let refusal = newest(&backups, None).unwrap_err().message;
+        assert!(refusal.contains(&backups[1].id) && refusal.contains(&backups[2].id), "{refusal}");
+    }
+
+    #[test]
+    fn a_restore_settles_the_choice_from_then_until_the_next_replacement() {
+        let mut backups = vec![at(1, "good"), at(2, "empty"), restored(at(4, "good"))];
+        assert_eq!(chosen(&backups, None), Ok(Some(4)));
+        assert_eq!(chosen(&backups, Some(3)), Err(Reason::SeveralLines));
+        backups.push(at(5, "emptied again"));
+        assert_eq!(chosen(&backups, None), Err(Reason::SeveralLines));
+        assert_eq!(chosen(&backups, Some(4)), Ok(Some(4)));
+    }
+
+    #[test]
+    fn links_of_the_first_release_still_join_their_origins() {
+        let mut recovered = at(3, "new");
+        recovered.lineage.restored_from.push("old".into());
+        assert_eq!(chosen(&[at(1, "old"), recovered], None), Ok(Some(3)));
+    }
+
+    #[test]
+    fn what_is_suspect_or_was_saved_by_a_restore_is_neither_chosen_nor_a_rival() {
+        for state in [State::Suspect, State::BeforeRestore] {
+            for origin in ["good", "other"] {
+                assert_eq!(chosen(&[at(1, "good"), RestorePoint { state, ..at(2, origin) }], None), Ok(Some(1)));
+            }
+        }
+    }
+}

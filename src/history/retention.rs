@@ -1,0 +1,146 @@
+//! Which backups may be deleted. `docs/retention.md` has the rules.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use itertools::Itertools;
+use k8s_openapi::jiff::tz::TimeZone;
+
+use super::{Contents, RestorePoint, State, lineage};
+
+/// How many backups to keep, with restic's meaning. A backup stays if any of the counts keeps it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Keep {
+    pub last: usize,
+    pub hourly: usize,
+    pub daily: usize,
+    pub weekly: usize,
+    pub monthly: usize,
+    pub yearly: usize,
+}
+
+/// What a run is to do once its own backup is committed. All are ids.
+#[derive(Debug, Default, PartialEq, Eq)]
+pub struct Decision {
+    /// To be pinned before anything is deleted, because the backup that shows the drop may go.
+    pub to_pin: Vec<String>,
+    pub expired: Vec<String>,
+    /// These would have expired, but an unfinished request has chosen them.
+    pub in_use: Vec<String>,
+}
+
+impl Keep {
+    pub const UNLIMITED: usize = usize::MAX;
+    pub const ALL: Self = Self::last(Self::UNLIMITED);
+
+    pub const fn last(last: usize) -> Self {
+        Self { last, hourly: 0, daily: 0, weekly: 0, monthly: 0, yearly: 0 }
+    }
+
+    /// Each tier's name and count, and the `strftime` format that tells its periods apart.
+    fn tiers(&self) -> [(&'static str, usize, &'static str); 5] {
+        [
+            ("hourly", self.hourly, "%F %H"),
+            ("daily", self.daily, "%F"),
+            ("weekly", self.weekly, "%G %V"),
+            ("monthly", self.monthly, "%Y %m"),
+            ("yearly", self.yearly, "%Y"),
+        ]
+    }
+
+    /// The ids of those of `backups`, newest first, that stay.
+    fn select<'a>(&self, backups: &[&'a RestorePoint]) -> BTreeSet<&'a str> {
+        let mut kept = backups.iter().take(self.last).collect_vec();
+        for (_, count, format) in self.tiers() {
+            let period = |backup: &&&RestorePoint| backup.time.to_zoned(TimeZone::UTC).strftime(format).to_string();
+            // The oldest backup fills a tier that is not full yet, so that a young history reaches back to its start.
+            kept.extend(backups.iter().unique_by(period).chain(backups.last()).take(count));
+        }
+        kept.into_iter().map(|backup| backup.id.as_str()).collect()
+    }
+}
+
+impl Decision {
+    /// `chosen` leads from a backup to the request that has chosen it.
+    pub fn notes(&self, chosen: &BTreeMap<String, String>) -> impl Iterator<Item = String> {
+        let pinned = self.to_pin.iter().map(|id| {
+            format!("'{id}' is the last backup before much was lost, so it stays until `stepback delete` names it")
+        });
+        let in_use = chosen.iter().filter(|(id, _)| self.in_use.contains(id));
+        pinned
+            .chain(in_use.map(|(id, by)| format!("'{id}' stays, because the unfinished request '{by}' has chosen it")))
+    }
+}
+
+impl std::fmt::Display for Keep {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let tiers = self.tiers().map(|(name, count, _)| (name, count));
+        let counts = [("last", self.last)].into_iter().chain(tiers).filter(|(_, count)| *count > 0);
+        let mut counts = counts.map(|(name, count)| match count {
+            Self::UNLIMITED => format!("{name}: unlimited"),
+            _ => format!("{name}: {count}"),
+        });
+        f.write_str(&counts.join(", "))
+    }
+}
+
+/// Decides for the run that has committed the backup `own`. The keys of `chosen` are in use by restores.
+pub fn decide(backups: &[RestorePoint], own: &str, keep: &Keep, chosen: &BTreeMap<String, String>) -> Decision {
+    let can_prune =
+        |backup: &RestorePoint| backup.id == own && matches!(backup.state, State::Whole | State::Incomplete);
+    let schedules = schedules(backups);
+    let Some((schedule, place)) = schedules.iter().find_map(|it| Some((it, it.iter().position(|one| can_prune(one))?)))
+    else {
+        return Decision::default();
+    };
+    // A run that is resumed late neither counts nor deletes what has been taken since.
+    let older = &schedule[place..];
+    let drops = last_before_drops_in(schedule);
+
+    // Whole backups are also counted by themselves, so that a worse backup never takes the place of one.
+    let mut kept = keep.select(older);
+    kept.extend(keep.select(&whole(older)));
+    kept.extend(drops.iter().map(|backup| backup.id.as_str()));
+    let is_expired = |backup: &&&RestorePoint| backup.time < older[0].time && !kept.contains(backup.id.as_str());
+    let beyond = older.iter().filter(is_expired).map(|backup| backup.id.clone());
+    let (in_use, expired) = beyond.partition(|id| chosen.contains_key(id));
+    let to_pin = drops.iter().filter(|backup| !backup.is_pinned).map(|backup| backup.id.clone()).collect();
+    Decision { to_pin, expired, in_use }
+}
+
+/// The backups that stay until `delete` names them, because the next one of their schedule had lost much.
+pub fn last_before_drops(backups: &[RestorePoint]) -> Vec<&RestorePoint> {
+    schedules(backups).iter().flat_map(|schedule| last_before_drops_in(schedule)).collect()
+}
+
+/// The backups that one document has taken of one lineage, newest first. What a restore has saved is in none.
+fn schedules(backups: &[RestorePoint]) -> Vec<Vec<&RestorePoint>> {
+    let by_document = |lineage: Vec<_>| {
+        let scheduled = lineage.into_iter().filter(|backup: &&RestorePoint| backup.state != State::BeforeRestore);
+        scheduled.into_group_map_by(|backup| backup.document.clone()).into_values()
+    };
+    lineage::lineages(backups).into_iter().flat_map(by_document).collect()
+}
+
+fn whole<'a>(backups: &[&'a RestorePoint]) -> Vec<&'a RestorePoint> {
+    backups.iter().copied().filter(|backup| backup.state == State::Whole).collect()
+}
+
+fn last_before_drops_in<'a>(schedule: &[&'a RestorePoint]) -> Vec<&'a RestorePoint> {
+    let is_trusted = |backup: &&RestorePoint| matches!(backup.state, State::Whole | State::Incomplete);
+    let trusted = schedule.iter().copied().filter(is_trusted).collect_vec();
+    // Where the last one before a drop is incomplete, the last whole one is needed too.
+    let neighbours = [whole(schedule), trusted].into_iter().flat_map(|backups| backups.into_iter().tuple_windows());
+    let found = neighbours.filter(|(later, earlier)| is_drop(&earlier.contents, &later.contents));
+    let pinned = schedule.iter().copied().filter(|backup| backup.is_pinned);
+    found.map(|(_, earlier)| earlier).chain(pinned).unique_by(|backup| &backup.id).collect()
+}
+
+/// Whether more than half has gone, or all of a group.
+pub fn is_drop(earlier: &Contents, later: &Contents) -> bool {
+    let (before, after) = earlier.count.zip(later.count).unwrap_or((earlier.bytes, later.bytes));
+    let has_emptied = |(group, count)| count > &0 && later.groups.get(group).is_none_or(|left: &u64| *left == 0);
+    after < before.div_ceil(2) || earlier.groups.iter().any(has_emptied)
+}
+
+#[cfg(test)]
+mod tests;
