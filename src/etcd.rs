@@ -6,6 +6,7 @@
 
 mod access;
 pub mod datadir;
+mod delete;
 pub mod helper;
 mod history;
 mod kubedb;
@@ -30,6 +31,7 @@ mod workload;
 use k8s_openapi::api::core::v1::Secret;
 use kube::Api;
 
+pub use self::delete::Delete;
 pub use self::release::Release;
 pub use self::repository::{Listed, Published, Snapshots};
 pub use self::restore::Restore;

@@ -20,7 +20,10 @@ pub struct RestorePoint {
     /// The document that took it. Snapshots of the first release do not say.
     pub document: Option<String>,
     pub lineage: Lineage,
+    /// What it was when it was taken.
     pub state: State,
+    /// Whether one of its files has gone since, or has another size.
+    pub is_damaged: bool,
     pub contents: Contents,
     /// Whether an earlier run has found it to be the last before a drop.
     pub is_pinned: bool,
@@ -38,13 +41,11 @@ pub struct Lineage {
     pub is_restored: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum State {
     Whole,
     /// A set that lacks the data of a PVC.
     Incomplete,
-    /// One of its files is missing, or has another size.
-    Damaged,
     /// A snapshot of members that did not agree.
     Suspect,
     /// A snapshot of the data that a restore was about to replace.
@@ -72,6 +73,17 @@ pub struct History<T> {
     points: Vec<RestorePoint>,
     metadata: Vec<T>,
     pub unreadable: Vec<Unreadable>,
+}
+
+impl RestorePoint {
+    fn is_whole(&self) -> bool {
+        self.state == State::Whole && !self.is_damaged
+    }
+
+    /// Whether what it holds is there, and is its target's data.
+    fn is_trusted(&self) -> bool {
+        matches!(self.state, State::Whole | State::Incomplete) && !self.is_damaged
+    }
 }
 
 impl Lineage {
@@ -151,6 +163,7 @@ impl RestorePoint {
             document: Some("nightly".into()),
             lineage: Lineage::new(origin.into()),
             state: State::Whole,
+            is_damaged: false,
             contents: Contents { count: Some(100), ..Contents::default() },
             is_pinned: false,
         }

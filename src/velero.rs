@@ -4,6 +4,7 @@ mod api;
 mod archive;
 mod capture;
 mod catalog;
+mod delete;
 mod gates;
 mod hooks;
 mod item;
@@ -20,6 +21,7 @@ mod verify;
 mod volume_data;
 
 pub use self::capture::Capture;
+pub use self::delete::Delete;
 pub use self::manifest::Manifest;
 pub use self::ramen::velero_namespace;
 pub use self::recover::Recover;

@@ -8,7 +8,7 @@ use super::{documents, list, queries};
 use crate::engine::Ending;
 use crate::etcd::{self, Database};
 use crate::failure::Result;
-use crate::spec::{Body, Document, EtcdAction, EtcdRequest, Protection};
+use crate::spec::{self, Body, Document, EtcdAction, EtcdRequest, Protection};
 use crate::velero::{self, Application, Capture, Recover, SetChoice, Sets};
 
 pub async fn run(session: &Session) -> Report {
@@ -24,7 +24,7 @@ pub async fn run(session: &Session) -> Report {
 pub type Answer = (Ending, Vec<Vec<String>>);
 
 async fn dispatch(session: &Session) -> Result<Answer> {
-    use Command::{EtcdRollback, List, Recover, Release, Status, Validate, Verify};
+    use Command::{Delete, EtcdRestore, EtcdRollback, List, Recover, Release, Status, Validate, Verify};
     let options = &session.options;
     let command = options.operation.ok_or_else(|| invalid("operation", "is missing"))?;
     // Ignored, either would send a run somewhere else than the user meant.
@@ -34,10 +34,17 @@ async fn dispatch(session: &Session) -> Result<Answer> {
     if options.repository.is_some() && !matches!(command, List | Verify | Validate) {
         return Err(invalid("repository", "is only for list and verify"));
     }
+    if options.snapshot.is_some() && !matches!(command, EtcdRestore | Delete | Status | Validate) {
+        return Err(invalid("snapshot", "is only for etcd-restore and delete"));
+    }
+    if command == Delete && options.set.is_some() == options.snapshot.is_some() {
+        let unnamed = invalid("operation", "delete needs either --set or --snapshot");
+        return Err(unnamed.hint("Name one backup. `stepback list` shows them."));
+    }
 
     let document = match (command, documents::load(session).await?) {
         (Validate, Some(documents)) => return Ok(queries::validate(&documents)),
-        (_, documents) => documents.map(|documents| documents::choose(command, documents)).transpose()?,
+        (_, documents) => documents.map(|documents| documents::choose(command, options, documents)).transpose()?,
     };
     if let Some(document) = document.as_ref().filter(|_| !matches!(command, List | Status)) {
         let namespace = session.namespace(document.namespace.as_ref()).await?;
@@ -56,6 +63,7 @@ async fn dispatch(session: &Session) -> Result<Answer> {
                 })
                 .await
         }
+        (Delete, Some(document)) => delete(session, &document).await?,
         (EtcdRollback | Release, document @ (None | Some(Document { body: Body::Etcd(_), .. }))) => {
             after_restore(session, command, document.as_ref()).await?
         }
@@ -133,11 +141,43 @@ async fn snapshot_or_restore(session: &Session, document: &Document, request: &E
             session.run(&snapshot, snapshot.request(), &home, timeout).await
         }
         EtcdAction::Restore(_) if options.set.is_some() => Err(invalid("set", "is for sets, not snapshots")
-            .hint("Use spec.restore.snapshot or spec.restore.recoveryTimestamp.")),
+            .hint("Use --snapshot, spec.restore.snapshot or spec.restore.recoveryTimestamp.")),
         EtcdAction::Restore(asked) => {
             let id = session.settle_request_id(DefaultId::Document(&document.name)).await?;
-            let restore = etcd::Restore::new(database, asked.clone(), options.image.clone(), options.dry_run, id);
+            let asked = with_snapshot_option(asked.clone(), options.snapshot.as_deref());
+            let restore = etcd::Restore::new(database, asked, options.image.clone(), options.dry_run, id);
             session.run(&restore, restore.request(), &home, timeout).await
+        }
+    }
+}
+
+/// `--snapshot` takes the place of what the document asks for.
+fn with_snapshot_option(asked: spec::Restore, option: Option<&str>) -> spec::Restore {
+    let (snapshot, recovery_timestamp) = match option.map(SetChoice::from) {
+        None => return asked,
+        Some(SetChoice::Latest) => (None, None),
+        Some(SetChoice::AtOrBefore(time)) => (None, Some(time)),
+        Some(SetChoice::Id(name)) => (Some(name), None),
+    };
+    spec::Restore { snapshot, recovery_timestamp, ..asked }
+}
+
+/// The request's id is the backup's name, so that the same command finishes a deletion that was cut short.
+async fn delete(session: &Session, document: &Document) -> Result<Ending> {
+    let name = session.options.set.clone().or(session.options.snapshot.clone()).unwrap_or_default();
+    let id = session.settle_request_id(DefaultId::Document(&name)).await?;
+    match &document.body {
+        Body::Protection(_) => {
+            let velero = session.velero().await?;
+            let home = velero.namespace.clone();
+            let delete = velero::Delete::new(velero, application(session, document).await?, name, id);
+            session.run(&delete, delete.request(), &home, STEP_TIMEOUT).await
+        }
+        Body::Etcd(request) => {
+            let database = database(session, document, request).await?;
+            let home = database.namespace.clone();
+            let delete = etcd::Delete::new(database, name, id);
+            session.run(&delete, delete.request(), &home, request.settings.timeout).await
         }
     }
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::ConfigMap;
 
-use super::options::{Command, invalid};
+use super::options::{Command, Options, invalid};
 use super::session::Session;
 use crate::failure::{Reason, Result, some_of};
 use crate::k8s::{self, Kind};
@@ -82,10 +82,11 @@ pub async fn with_recipe(session: &Session, mut protection: Protection, namespac
 }
 
 /// The one document that suits the command. Several will do if they cannot differ in anything that it uses.
-pub fn choose(command: Command, documents: Vec<Document>) -> Result<Document> {
+pub fn choose(command: Command, options: &Options, documents: Vec<Document>) -> Result<Document> {
     use Command::*;
     let (wanted, suits): (&str, fn(&Body) -> bool) = match command {
-        Capture | Recover | Verify => ("VolumeReplicationGroup", |body| matches!(body, Body::Protection(_))),
+        Delete if options.snapshot.is_some() => ("EtcdOpsRequest", |body| matches!(body, Body::Etcd(_))),
+        Capture | Recover | Verify | Delete => ("VolumeReplicationGroup", |body| matches!(body, Body::Protection(_))),
         EtcdSnapshot => {
             ("EtcdOpsRequest of type Snapshot", |body| matches!(action(body), Some(EtcdAction::Snapshot(_))))
         }
@@ -110,7 +111,9 @@ pub fn choose(command: Command, documents: Vec<Document>) -> Result<Document> {
         0 => Err(Reason::InvalidDocument
             .refused(format!("{} needs a {wanted}, and the file has none", command.name()))
             .hint("Check the command and the file.")),
-        count if is_one_target && (count == 1 || matches!(command, Verify | List | Status)) => Ok(best.remove(0)),
+        count if is_one_target && (count == 1 || matches!(command, Verify | List | Status | Delete)) => {
+            Ok(best.remove(0))
+        }
         _ => Err(Reason::InvalidDocument
             .refused(format!("the file has more than one {wanted}: {names}"))
             .hint("Give each its own file.")),

@@ -76,11 +76,12 @@ fn rows<T>(history: &History<T>, own_row: fn(&T) -> Row) -> Vec<Row> {
         let Row { mut cells, mut facts } = own_row(metadata);
         let is_before_drop = drops.contains(&point);
         let lineage: String = point.lineage.origin.chars().take(8).collect();
+        let state = if point.is_damaged { "Damaged".into() } else { format!("{:?}", point.state) };
         let mark = if is_before_drop { ", last before a drop" } else { "" };
         facts["lineage"] = json!(lineage);
-        facts["state"] = json!(point.state);
+        facts["state"] = json!(state);
         facts["lastBeforeDrop"] = json!(is_before_drop);
-        cells.extend([lineage, format!("{:?}{mark}", point.state)]);
+        cells.extend([lineage, format!("{state}{mark}")]);
         Row { cells, facts }
     };
     history.iter().map(row).collect()

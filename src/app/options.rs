@@ -36,6 +36,8 @@ pub enum Command {
     Release,
     /// Show the sets or snapshots in the repository
     List,
+    /// Delete the set or the snapshot that --set or --snapshot names
+    Delete,
     /// Show a request's steps
     Status,
     /// Check the document, with no cluster
@@ -92,9 +94,13 @@ pub struct Options {
     #[arg(long, value_name = "NAME")]
     pub storage_location: Option<String>,
 
-    /// The set to recover or verify: a request id, an RFC 3339 time, or latest [default: latest]
+    /// The set to recover or verify: a request id, an RFC 3339 time, or latest [default: latest]. To delete: its id
     #[arg(long)]
     pub set: Option<String>,
+
+    /// The snapshot to restore, in the place of the document's: a name, an RFC 3339 time, or latest. To delete: its name
+    #[arg(long, value_name = "NAME")]
+    pub snapshot: Option<String>,
 
     /// The image for helper pods [default: the running pod's own]
     #[arg(long)]
@@ -159,6 +165,7 @@ Examples:
   stepback capture -f shop.yaml --request-id before-upgrade
   stepback recover -f shop.yaml --set before-upgrade
   stepback list --repository s3://bucket/prefix
+  stepback delete -f shop.yaml --set before-upgrade
   stepback etcd-restore -f restore.yaml --dry-run
   stepback status -f restore.yaml
   stepback etcd-rollback -n data --request-id undo-the-damage";

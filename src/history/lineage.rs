@@ -48,7 +48,7 @@ pub fn newest(backups: &[RestorePoint], time: Option<Timestamp>) -> Result<Optio
         _ => Err(Reason::SeveralLines.refused(format!(
             "the backups come from unrelated data, so the newest may be of an empty replacement; \
              each lineage's newest: {}",
-            some_of(heads)
+            some_of(heads.iter().map(|head| format!("{} of {}", head.id, head.time)))
         ))),
     }
 }

@@ -1,6 +1,6 @@
 //! Which backups may be deleted. `docs/retention.md` has the rules.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use itertools::Itertools;
 use k8s_openapi::jiff::tz::TimeZone;
@@ -60,14 +60,12 @@ impl Keep {
 }
 
 impl Decision {
-    /// `chosen` leads from a backup to the request that has chosen it.
-    pub fn notes(&self, chosen: &BTreeMap<String, String>) -> impl Iterator<Item = String> {
+    pub fn notes(&self) -> impl Iterator<Item = String> {
         let pinned = self.to_pin.iter().map(|id| {
             format!("'{id}' is the last backup before much was lost, so it stays until `stepback delete` names it")
         });
-        let in_use = chosen.iter().filter(|(id, _)| self.in_use.contains(id));
-        pinned
-            .chain(in_use.map(|(id, by)| format!("'{id}' stays, because the unfinished request '{by}' has chosen it")))
+        let in_use = self.in_use.iter().map(|id| format!("'{id}' stays, because an unfinished restore has chosen it"));
+        pinned.chain(in_use)
     }
 }
 
@@ -83,15 +81,12 @@ impl std::fmt::Display for Keep {
     }
 }
 
-/// Decides for the run that has committed the backup `own`. The keys of `chosen` are in use by restores.
-pub fn decide(backups: &[RestorePoint], own: &str, keep: &Keep, chosen: &BTreeMap<String, String>) -> Decision {
-    let can_prune =
-        |backup: &RestorePoint| backup.id == own && matches!(backup.state, State::Whole | State::Incomplete);
+/// Decides for the run that has committed the backup `own`. `is_chosen` tells what unfinished restores have chosen.
+pub fn decide(backups: &[RestorePoint], own: &str, keep: &Keep, is_chosen: impl Fn(&str) -> bool) -> Decision {
     let schedules = schedules(backups);
-    let Some((schedule, place)) = schedules.iter().find_map(|it| Some((it, it.iter().position(|one| can_prune(one))?)))
-    else {
-        return Decision::default();
-    };
+    let is_own = |backup: &&RestorePoint| backup.id == own && backup.is_trusted();
+    let found = schedules.iter().find_map(|schedule| Some((schedule, schedule.iter().position(is_own)?)));
+    let Some((schedule, place)) = found else { return Decision::default() };
     // A run that is resumed late neither counts nor deletes what has been taken since.
     let older = &schedule[place..];
     let drops = last_before_drops_in(schedule);
@@ -102,7 +97,7 @@ pub fn decide(backups: &[RestorePoint], own: &str, keep: &Keep, chosen: &BTreeMa
     kept.extend(drops.iter().map(|backup| backup.id.as_str()));
     let is_expired = |backup: &&&RestorePoint| backup.time < older[0].time && !kept.contains(backup.id.as_str());
     let beyond = older.iter().filter(is_expired).map(|backup| backup.id.clone());
-    let (in_use, expired) = beyond.partition(|id| chosen.contains_key(id));
+    let (in_use, expired) = beyond.partition(|id| is_chosen(id));
     let to_pin = drops.iter().filter(|backup| !backup.is_pinned).map(|backup| backup.id.clone()).collect();
     Decision { to_pin, expired, in_use }
 }
@@ -122,12 +117,11 @@ fn schedules(backups: &[RestorePoint]) -> Vec<Vec<&RestorePoint>> {
 }
 
 fn whole<'a>(backups: &[&'a RestorePoint]) -> Vec<&'a RestorePoint> {
-    backups.iter().copied().filter(|backup| backup.state == State::Whole).collect()
+    backups.iter().copied().filter(|backup| backup.is_whole()).collect()
 }
 
 fn last_before_drops_in<'a>(schedule: &[&'a RestorePoint]) -> Vec<&'a RestorePoint> {
-    let is_trusted = |backup: &&RestorePoint| matches!(backup.state, State::Whole | State::Incomplete);
-    let trusted = schedule.iter().copied().filter(is_trusted).collect_vec();
+    let trusted = schedule.iter().copied().filter(|backup| backup.is_trusted()).collect_vec();
     // Where the last one before a drop is incomplete, the last whole one is needed too.
     let neighbours = [whole(schedule), trusted].into_iter().flat_map(|backups| backups.into_iter().tuple_windows());
     let found = neighbours.filter(|(later, earlier)| is_drop(&earlier.contents, &later.contents));

@@ -48,7 +48,7 @@ impl RecordStore {
         Self {
             cluster: cluster.clone(),
             api: cluster.api(namespace),
-            name: names::label(&["stepback", &request.operation, &request.id], &request_mark(request)),
+            name: record_name(request),
             target: request.target.clone(),
             writer: names::random(),
             seen: RefCell::default(),
@@ -163,12 +163,6 @@ pub async fn records_of(
     list(&cluster.api(namespace), &format!("{}{of_operation}", of_target(target))).await
 }
 
-/// Those of `records` whose requests began before this one, whose own record is among them.
-pub fn begun_before<'a>(records: &'a [Record], request: &Request) -> impl Iterator<Item = &'a Record> + use<'a> {
-    let started = records.iter().find(|record| record.request == *request).map(|own| own.started);
-    records.iter().filter(move |record| Some(record.started) < started)
-}
-
 /// Deletes all but the latest few records of an operation's finished requests.
 pub async fn prune_records(cluster: &Cluster, namespace: &str, request: &Request) -> Result<()> {
     let records = records_of(cluster, namespace, &request.target, Some(&request.operation)).await?;
@@ -181,6 +175,10 @@ pub async fn prune_records(cluster: &Cluster, namespace: &str, request: &Request
 /// The records of one operation, whatever their targets.
 pub async fn records_by(cluster: &Cluster, namespace: &str, operation: &str) -> Result<Vec<Record>> {
     list(&cluster.api(namespace), &format!("{OPERATION_LABEL}={operation}")).await
+}
+
+pub(super) fn record_name(request: &Request) -> String {
+    names::label(&["stepback", &request.operation, &request.id], &request_mark(request))
 }
 
 fn of_target(target: &str) -> String {

@@ -31,7 +31,7 @@ use crate::k8s::{self, ResourceType};
 use crate::spec::{CaptureGroup, Entry, Protection, work_in};
 use crate::{names, s3};
 
-const OPERATION: &str = "capture";
+pub const OPERATION: &str = "capture";
 
 pub struct Capture {
     velero: Velero,

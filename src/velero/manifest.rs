@@ -88,11 +88,7 @@ impl Manifest {
     }
 
     pub fn point(&self, has_its_files: bool, is_pinned: bool) -> RestorePoint {
-        let state = match (has_its_files, self.incomplete.is_empty()) {
-            (false, _) => State::Damaged,
-            (true, false) => State::Incomplete,
-            (true, true) => State::Whole,
-        };
+        let state = if self.incomplete.is_empty() { State::Whole } else { State::Incomplete };
         let groups = self.groups.iter().map(|it| (it.group.to_lowercase(), it.object_count() as u64)).collect();
         RestorePoint {
             id: self.request_id.clone(),
@@ -100,6 +96,7 @@ impl Manifest {
             document: Some(format!("{}/{}", self.namespace, self.name)),
             lineage: self.lineage(),
             state,
+            is_damaged: !has_its_files,
             contents: Contents { count: Some(self.object_count() as u64), bytes: self.size(), groups },
             is_pinned,
         }

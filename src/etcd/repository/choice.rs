@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::{Published, Snapshots};
-use crate::engine::Phase;
+use crate::engine::{Phase, Record};
 use crate::etcd::history::choices_in;
 use crate::etcd::swap::Source;
 use crate::etcd::{Database, restore};
@@ -60,15 +60,15 @@ impl Database {
         Ok((object, own))
     }
 
-    /// From the path of each snapshot that an unfinished restore has chosen, to that restore's id.
-    pub(in crate::etcd) async fn chosen_snapshots(&self) -> Result<BTreeMap<String, String>> {
+    /// From the path of each snapshot that an unfinished restore has chosen, to that restore's record.
+    pub(in crate::etcd) async fn chosen_snapshots(&self) -> Result<BTreeMap<String, Record>> {
         let mut chosen = BTreeMap::new();
         // Another database's restore may name one of these snapshots too.
         for record in k8s::records_by(&self.cluster, &self.namespace, restore::OPERATION).await? {
             if !matches!(record.phase, Phase::Succeeded | Phase::RolledBack)
                 && let Source::S3 { object, .. } = choices_in(&record)?.source
             {
-                chosen.insert(object.path, record.request.id);
+                chosen.insert(object.path, record);
             }
         }
         Ok(chosen)

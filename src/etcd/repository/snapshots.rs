@@ -69,10 +69,9 @@ impl Published {
     /// `stored_size` is that of its file, if the bucket has it.
     pub fn point(&self, stored_size: Option<u64>, is_pinned: bool) -> RestorePoint {
         let state = match self {
-            Self { is_before_restore: true, .. } if stored_size == Some(self.size) => State::BeforeRestore,
-            Self { suspicion: Some(_), .. } if stored_size == Some(self.size) => State::Suspect,
-            _ if stored_size == Some(self.size) => State::Whole,
-            _ => State::Damaged,
+            Self { is_before_restore: true, .. } => State::BeforeRestore,
+            Self { suspicion: Some(_), .. } => State::Suspect,
+            _ => State::Whole,
         };
         let mut lineage = self.lineage.clone();
         // The first release linked a database to its restore even after it had been emptied, which this shows.
@@ -85,6 +84,7 @@ impl Published {
             document: self.document.clone(),
             lineage,
             state,
+            is_damaged: stored_size != Some(self.size),
             contents: Contents { count: self.keys, bytes: self.size, ..Contents::default() },
             is_pinned,
         }

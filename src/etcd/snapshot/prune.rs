@@ -18,8 +18,8 @@ impl Snapshot {
         history.unreadable.iter().for_each(|file| database.progress().note(file));
 
         // It is decided anew on each run, because a restore may have chosen a snapshot since the last.
-        let decision = retention::decide(history.points(), &choices.name, &self.keep, &chosen);
-        decision.notes(&chosen).for_each(|note| database.progress().note(note));
+        let decision = retention::decide(history.points(), &choices.name, &self.keep, |id| chosen.contains_key(id));
+        decision.notes().for_each(|note| database.progress().note(note));
         try_join_all(decision.to_pin.iter().map(|name| snapshots.pin(name))).await?;
         let is_withdrawn = |name: &&String| !history.has_metadata_of(name) && !chosen.contains_key(*name);
         let half_deleted = choices.expired.iter().flatten().filter(is_withdrawn);

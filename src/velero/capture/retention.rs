@@ -3,7 +3,6 @@
 //! A set's manifest goes before its Backups, so none is ever half there.
 
 use futures::future::try_join_all;
-use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
 use super::{Capture, Choices, OPERATION};
@@ -11,7 +10,6 @@ use crate::engine::{Journal, Phase, Request};
 use crate::failure::Result;
 use crate::history::{Lineage, retention};
 use crate::k8s::{self, RecordStore};
-use crate::velero::api::BACKUP;
 use crate::velero::{Manifest, Sets, recover};
 
 /// Recorded first, because without its manifest nothing leads to a set's Backups.
@@ -36,10 +34,10 @@ impl Choices {
 impl Capture {
     /// That of the latest recovery into this Namespace. Its sets remember that, should the record be lost.
     pub(super) async fn lineage(&self, sets: &Sets, namespace_uid: &str) -> Result<Lineage> {
-        let (recovered, history) =
-            tokio::try_join!(recover::recovered_lineage(&self.velero, namespace_uid), sets.manifests())?;
+        let history = sets.manifests().await?;
         let previous = history.metadata().iter().find(|set| set.namespace_uid == namespace_uid);
-        Ok(recovered.or(previous.map(Manifest::lineage)).unwrap_or_else(|| Lineage::new(namespace_uid.to_owned())))
+        let otherwise = previous.map_or_else(|| Lineage::new(namespace_uid.to_owned()), Manifest::lineage);
+        recover::recovered_lineage(&self.velero, namespace_uid, otherwise).await
     }
 
     pub(super) async fn prune(&self, journal: &Journal<Choices>) -> Result<()> {
@@ -51,8 +49,9 @@ impl Capture {
         let chosen = recover::chosen_sets(&self.velero, history.metadata()).await?;
 
         // It is decided anew on each run, because a recovery may have chosen a set since the last.
-        let decision = retention::decide(history.points(), &self.request.id, &self.protection.keep, &chosen);
-        decision.notes(&chosen).for_each(|note| cluster.progress.note(note));
+        let decision =
+            retention::decide(history.points(), &self.request.id, &self.protection.keep, |id| chosen.contains_key(id));
+        decision.notes().for_each(|note| cluster.progress.note(note));
         try_join_all(decision.to_pin.iter().map(|id| sets.pin(id))).await?;
         let half_deleted = |choices: &Choices| -> Vec<Expired> {
             choices.expired.iter().flatten().filter(|set| !sets.is_committed(&history, &set.id)).cloned().collect()
@@ -92,9 +91,8 @@ impl Capture {
     }
 
     async fn delete_backups_of(&self, owner: &Request, choices: &Choices) -> Result<()> {
-        let (location, mut names) = (self.location(choices).await?, Vec::new());
-        let marked = format!("{}={}", k8s::MARK, k8s::request_mark(owner));
-        k8s::list_pages(&self.velero.api(&BACKUP), &marked, false, |backup| names.push(backup.name_any())).await?;
+        let location = self.location(choices).await?;
+        let names = self.velero.backups_of(owner).await?;
         try_join_all(names.iter().map(|name| self.velero.delete_backup(location, name, owner))).await.map(drop)
     }
 }

@@ -13,23 +13,29 @@ async fn records(velero: &Velero, target: &str) -> Result<Vec<Record>> {
     k8s::records_of(&velero.cluster, &velero.namespace, target, Some(OPERATION)).await
 }
 
-/// The lineage that the latest finished recovery has brought into the Namespace, whichever document it came from.
-pub async fn recovered_lineage(velero: &Velero, namespace_uid: &str) -> Result<Option<Lineage>> {
+/// The lineage of the Namespace after its finished recoveries, whichever documents they came from.
+pub async fn recovered_lineage(velero: &Velero, namespace_uid: &str, otherwise: Lineage) -> Result<Lineage> {
+    let mut lineage = otherwise;
     let records = k8s::records_by(&velero.cluster, &velero.namespace, OPERATION).await?;
-    for record in records.iter().rev().filter(|record| record.phase == Phase::Succeeded) {
+    for record in records.iter().filter(|record| record.phase == Phase::Succeeded) {
         let choices: Choices = k8s::from_json("a recovery's record", &record.choices)?;
         if choices.namespace_uid.as_deref() != Some(namespace_uid) {
             continue;
         }
-        // The first release recorded only the UID, and a drill still does. A drill's links to none of this Namespace's sets.
-        let linked = || Lineage { restored_from: vec![choices.origin], ..Lineage::new(namespace_uid.to_owned()) };
-        return Ok(Some(choices.lineage.unwrap_or_else(linked)));
+        match choices.lineage {
+            Some(recovered) => lineage = recovered,
+            // The first release recorded only a UID. So does a drill, whose UID no set of this namespace has.
+            None if choices.origin != lineage.origin && !lineage.restored_from.contains(&choices.origin) => {
+                lineage.restored_from.push(choices.origin);
+            }
+            None => {}
+        }
     }
-    Ok(None)
+    Ok(lineage)
 }
 
-/// From each of these sets that an unfinished recovery or drill has chosen, to that request's id.
-pub async fn chosen_sets(velero: &Velero, sets: &[Manifest]) -> Result<BTreeMap<String, String>> {
+/// From each of these sets that an unfinished recovery or drill has chosen, to that request's record.
+pub async fn chosen_sets(velero: &Velero, sets: &[Manifest]) -> Result<BTreeMap<String, Record>> {
     let mut chosen = BTreeMap::new();
     // A drill's target is the namespace that it recovers into, so the records of all targets are read.
     for record in k8s::records_by(&velero.cluster, &velero.namespace, OPERATION).await? {
@@ -38,7 +44,7 @@ pub async fn chosen_sets(velero: &Velero, sets: &[Manifest]) -> Result<BTreeMap<
         }
         let choices: Choices = k8s::from_json("a recovery's record", &record.choices)?;
         if sets.iter().any(|set| set.request_id == choices.set && set.namespace_uid == choices.origin) {
-            chosen.insert(choices.set, record.request.id);
+            chosen.insert(choices.set, record);
         }
     }
     Ok(chosen)
