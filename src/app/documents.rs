@@ -109,7 +109,7 @@ pub fn choose(command: Command, options: &Options, documents: Vec<Document>) -> 
     let mut best = suitable.into_iter().max_set_by_key(has_its_order);
     match best.len() {
         0 => Err(Reason::InvalidDocument
-            .refused(format!("{} needs a {wanted}, and the file has none", command.name()))
+            .refused(format!("{} needs one {wanted}, and the file has none", command.name()))
             .hint("Check the command and the file.")),
         count if is_one_target && (count == 1 || matches!(command, Verify | List | Status | Delete)) => {
             Ok(best.remove(0))

@@ -54,3 +54,48 @@ fn checked(keep: Keep, field: &Field) -> Option<Keep> {
     }
     Some(keep)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::spec::{Body, parse};
+
+    fn kept(fields: &str) -> Result<Keep, String> {
+        let text = format!(
+            "{{kind: VolumeReplicationGroup, metadata: {{name: a}}, spec: {{kubeObjectProtection: {{{fields}}}}}}}"
+        );
+        match parse(&text).map_err(|failure| failure.message)?.remove(0).body {
+            Body::Protection(protection) => Ok(protection.keep),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn it_is_a_count_or_tiers() {
+        for (fields, keep) in [
+            ("keep: 3", Keep::last(3)),
+            ("keepSets: '3'", Keep::last(3)),
+            ("keep: Unlimited", Keep::ALL),
+            ("keep: {Last: 3, daily: 0, weekly: ''}", Keep::last(3)),
+            ("keep: {hourly: 24, yearly: unlimited}", Keep { hourly: 24, yearly: Keep::UNLIMITED, ..Keep::default() }),
+            ("keep: {daily: ''}", Keep::last(30)),
+        ] {
+            assert_eq!(kept(fields), Ok(keep), "{fields}");
+        }
+    }
+
+    #[test]
+    fn what_could_delete_more_than_was_meant_is_refused() {
+        for (fields, problem) in [
+            ("keep: 0", "would keep nothing"),
+            ("keep: {daily: 0}", "would keep nothing"),
+            ("keep: 30d", "must be a number of backups"),
+            ("keep: {last: 1, daily: -1}", "keep.daily"),
+            ("keep: {last: 1, dayly: 7}", "the nearest known one is daily"),
+            ("keep: [7]", "must be a single value"),
+            ("keep: {daily: 7}, keepSets: 3", "both keep and keepSets"),
+        ] {
+            assert!(kept(fields).is_err_and(|message| message.contains(problem)), "{fields}: {:?}", kept(fields));
+        }
+    }
+}

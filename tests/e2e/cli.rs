@@ -39,6 +39,8 @@ fn validate_needs_no_cluster() {
         (code, report["outcome"].as_str(), report["operation"].as_str()),
         (0, Some("Succeeded"), Some("validate"))
     );
+    let (_, default) = stepback("validate -f -", vrg("{}").as_bytes());
+    assert_eq!(default, "Succeeded: shop captures 1 group, and recovers each whole\n");
     assert!(["requestId", "reason", "message", "steps"].iter().all(|field| !report[field].is_null()), "{report}");
 }
 
@@ -58,6 +60,9 @@ fn bad_input_is_refused_with_its_cause_and_the_next_step() {
         "more than one",
     );
     assert_refused("capture -f - --into-namespace x", shop.as_bytes(), "only for recover");
+    assert_refused("delete -f -", shop.as_bytes(), "either --set or --snapshot");
+    assert_refused("delete -f - --snapshot x", shop.as_bytes(), "EtcdOpsRequest, and the file has none");
+    assert_refused("recover -f - --snapshot x", shop.as_bytes(), "only for etcd-restore and delete");
     assert_refused("capture -f -", shop.as_bytes(), "KUBECONFIG");
 }
 

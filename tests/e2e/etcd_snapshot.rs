@@ -1,5 +1,6 @@
 //! `etcd-snapshot`.
 
+use etcd_client::{AlarmAction, AlarmOptions, AlarmType};
 use serde_json::{Value, json};
 
 use crate::lab::etcd::{Etcd, ops};
@@ -73,13 +74,16 @@ async fn it_keeps_the_newest_of_its_own_line_and_touches_nothing_else() {
     assert_eq!(listed(&etcd).await, [&*new_line[2], &new_line[1], &old_line[1], &old_line[0]]);
     etcd.restore("back", "").cli().await.refused("SeveralLines").says(&old_line[1]).says(&new_line[2]);
 
-    etcd.restore("back", &format!("snapshot: {}", old_line[1])).cli().await.succeeded();
+    let restored = etcd.restore("back", &format!("snapshot: {}", old_line[1])).cli().await.succeeded();
     assert_eq!(etcd.keys_of(0).await["changed"], good["changed"]);
     let joined = take().await;
     assert_eq!(etcd.restore("again", "").option("dry-run", "true").cli().await.planned().json["snapshot"], joined);
     let all = lab.keys("etcd", &lab.namespace).await;
     assert!(foreign.iter().all(|key| all.contains(key)), "{all:?}");
-    assert_eq!(all.iter().filter(|key| key.ends_with(".db")).count(), 3, "{all:?}");
+    let mut left = listed(&etcd).await;
+    assert_eq!(all.iter().filter(|key| key.ends_with(".db")).count(), left.len() + 1, "{all:?}");
+    left.retain(|name| restored.json["savedSnapshot"] != **name);
+    assert_eq!(left, [&*joined, &new_line[2], &new_line[1], &old_line[1]]);
     etcd.lab.finish().await;
 }
 
@@ -121,5 +125,82 @@ async fn a_dry_run_of_a_restore_counts_the_keys_that_would_be_lost_changed_and_b
         etcd.restore("back", "").option("dry-run", "true").job().await.planned().says(" ago; 3 keys would be lost");
     assert_eq!(preview.json["changes"], json!({"lost": 3, "changed": 1, "broughtBack": 2}));
     assert_eq!(preview.json["revision"], snapshot.json["revision"]);
+    etcd.lab.finish().await;
+}
+
+/// Stops the members, and starts them again after `change` has had their volumes.
+async fn while_stopped(etcd: &Etcd, change: impl AsyncFnOnce()) {
+    etcd.lab.patch("statefulsets", "etcd", json!({"spec": {"replicas": 0}})).await;
+    eventually("the members to stop", async || etcd.pod_uids().await.is_empty().then_some(())).await;
+    change().await;
+    etcd.lab.patch("statefulsets", "etcd", json!({"spec": {"replicas": etcd.size}})).await;
+    etcd.await_ready().await;
+}
+
+#[tokio::test]
+async fn an_emptied_etcd_is_another_lineage_whatever_its_revision_and_its_past() {
+    let etcd = Etcd::start("emptied", "guide", 1).await;
+    let empty_it = async || {
+        while_stopped(&etcd, async || etcd.lab.remove("persistentvolumeclaims", "etcd-data-etcd-0").await).await
+    };
+    let take = async || text(&etcd.snapshot().cli().await.succeeded().json["snapshot"]).to_owned();
+    let preview = |more: &str| etcd.restore("next", more).option("dry-run", "true");
+    etcd.put("state", "good").await;
+    let good = take().await;
+
+    // It has the same cluster id and term, and has overtaken the old revision.
+    empty_it().await;
+    for _ in 0..5 {
+        etcd.put("state", "busy").await;
+    }
+    take().await;
+    preview("").cli().await.refused("SeveralLines");
+    preview("recoveryTimestamp: 2100-01-01T00:00:00Z").cli().await.refused("SeveralLines");
+
+    etcd.restore("back", &format!("snapshot: {good}")).cli().await.succeeded();
+    let restored = take().await;
+    assert_eq!(preview("").cli().await.planned().json["snapshot"], restored);
+    empty_it().await;
+    take().await;
+    preview("").cli().await.refused("SeveralLines").says(&restored);
+    etcd.lab.finish().await;
+}
+
+#[tokio::test]
+async fn it_is_taken_from_the_majority_and_is_suspect_without_one_or_under_an_alarm() {
+    let etcd = Etcd::start("diverged", "guide", 3).await;
+    let keep_one = etcd
+        .lab
+        .run("etcd-snapshot", &ops("nightly", "type: Snapshot, snapshot: {repository: {name: backups}, keep: 1}"));
+    etcd.put("state", "balance-is-1000").await;
+    let corrupt = async |member: usize, value: &str| {
+        let path = etcd.folder(&format!("etcd-data-etcd-{member}")).await.join("member/snap/db");
+        let bytes = regex::bytes::Regex::new("balance-is-1000")
+            .unwrap()
+            .replace_all(&std::fs::read(&path).unwrap(), value.as_bytes())
+            .into_owned();
+        std::fs::write(path, bytes).unwrap();
+    };
+    while_stopped(&etcd, async || corrupt(0, "balance-is-9000").await).await;
+    assert_eq!(etcd.keys_of(0).await["state"], "balance-is-9000");
+    let report = keep_one.cli().await.succeeded().says("replace etcd-0,");
+    let good = text(&report.json["snapshot"]);
+    let file = etcd.lab.download("etcd", &format!("{}/{good}", etcd.lab.namespace)).await;
+    assert!(String::from_utf8_lossy(&file).contains("balance-is-1000"));
+
+    let mut client = etcd.client(1).await.unwrap();
+    let mut on_member = AlarmOptions::new();
+    on_member.with_member(client.status().await.unwrap().header().unwrap().member_id());
+    client.alarm(AlarmAction::Activate, AlarmType::Corrupt, Some(on_member.clone())).await.unwrap();
+    keep_one.clone().id("alarm").cli().await.failed("SnapshotSuspect").says("CORRUPT");
+    client.alarm(AlarmAction::Deactivate, AlarmType::Corrupt, Some(on_member)).await.unwrap();
+
+    while_stopped(&etcd, async || corrupt(1, "balance-is-5000").await).await;
+    for _ in 0..2 {
+        keep_one.clone().id("discord").cli().await.failed("SnapshotSuspect").says("no majority of 3");
+    }
+    assert_eq!(listed(&etcd).await.len(), 3);
+    let preview = etcd.restore("back", "").option("dry-run", "true").cli().await.planned().says("it is suspect");
+    assert_eq!(preview.json["snapshot"], good);
     etcd.lab.finish().await;
 }

@@ -22,6 +22,7 @@ mod lab;
 mod observing;
 mod overlays;
 mod recover;
+mod retention;
 mod stored;
 mod stores;
 mod sweep;

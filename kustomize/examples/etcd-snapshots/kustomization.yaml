@@ -1,4 +1,4 @@
-# A snapshot every hour, as an IAM role, to a store with a private CA.
+# A snapshot every hour, kept for a month, as an IAM role, to a store with a private CA.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 nameSuffix: -data-hourly

@@ -186,11 +186,11 @@ impl Run {
         }
     }
 
-    /// The commands that only look have no templates of their own.
+    /// The commands that people run by hand have no templates of their own.
     pub fn template(&self) -> &str {
         match &*self.operation {
-            "list" | "status" | "validate" if self.document.contains("EtcdOpsRequest") => "etcd-snapshot",
-            "list" | "status" | "validate" => "capture",
+            "list" | "status" | "validate" | "delete" if self.document.contains("EtcdOpsRequest") => "etcd-snapshot",
+            "list" | "status" | "validate" | "delete" => "capture",
             operation => operation,
         }
     }
