@@ -8,6 +8,7 @@ mod division;
 mod foundation;
 mod history;
 mod left;
+mod modifiers;
 mod owners;
 mod plan;
 mod restore;

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::io::{self, Read};
+use std::sync::Arc;
 
 use futures::future::try_join_all;
 use itertools::Itertools;
@@ -26,14 +27,17 @@ const METADATA: &str = "velero-backup.json";
 const MAX_JSON_BYTES: u64 = 64 << 20;
 
 /// How much of a Backup to look into. Every byte is hashed at each depth.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone)]
 pub enum Depth {
     Bytes,
     /// Every file is unpacked, too.
     Names,
     /// Every object is read, too.
-    Items,
+    Items(MakeItem),
 }
+
+/// Says what is kept of an object of this size.
+pub type MakeItem = Arc<dyn Fn(ObjectId, DynamicObject, usize) -> Item + Send + Sync>;
 
 /// What was found in a Backup's files, as far as the depth goes.
 #[derive(Default)]
@@ -48,21 +52,21 @@ pub struct Reading {
 }
 
 impl Reading {
-    fn take_in(&mut self, role: &str, source: &mut dyn Read, depth: Depth) -> io::Result<()> {
-        match role {
-            _ if depth == Depth::Bytes => {}
-            TARBALL if depth == Depth::Names => archive::walk(source, |id, _| {
+    fn take_in(&mut self, role: &str, source: &mut dyn Read, depth: &Depth) -> io::Result<()> {
+        match (role, depth) {
+            (_, Depth::Bytes) => {}
+            (TARBALL, Depth::Names) => archive::walk(source, |id, _| {
                 self.names.insert(id);
                 Ok(())
             })?,
-            TARBALL => archive::walk(source, |id, body| {
-                body.parse(&id).map(|(object, size)| self.items.push(Item::new(id, object, size)))
+            (TARBALL, Depth::Items(make)) => archive::walk(source, |id, body| {
+                body.parse(&id).map(|(object, size)| self.items.push(make(id, object, size)))
             })?,
-            "-resource-list.json.gz" if depth == Depth::Names => self.resource_list = Some(unpack_json(source)?),
-            "-podvolumebackups.json.gz" => {
+            ("-resource-list.json.gz", Depth::Names) => self.resource_list = Some(unpack_json(source)?),
+            ("-podvolumebackups.json.gz", _) => {
                 self.data.pod_volumes = unpack_json::<Option<_>>(source)?.unwrap_or_default()
             }
-            "-volumeinfo.json.gz" => self.data.volumes = unpack_json::<Option<_>>(source)?.unwrap_or_default(),
+            ("-volumeinfo.json.gz", _) => self.data.volumes = unpack_json::<Option<_>>(source)?.unwrap_or_default(),
             // Some stores keep the framing of an upload as if it were data.
             _ if role.ends_with(".gz") => _ = io::copy(&mut archive::gunzip(source), &mut io::sink())?,
             _ => {}
@@ -185,10 +189,11 @@ async fn read(bucket: &Bucket, backup: &str, files: &[Object], depth: Depth, met
         let name = file.path.strip_prefix(&folder(backup)).unwrap_or(&file.path).to_owned();
         let role = name.strip_prefix(backup).unwrap_or(&name).to_owned();
         let object = file.clone();
+        let depth = depth.clone();
         let consume = move |source: &mut dyn io::BufRead| {
             let (mut source, size) = (Hashed { source, hash: Sha256::new() }, object.size);
             let mut reading = Reading { tarball: (role == TARBALL).then_some(object), ..Reading::default() };
-            reading.take_in(&role, &mut source, depth)?;
+            reading.take_in(&role, &mut source, &depth)?;
             reading.files.push(StoredFile { name, size, sha256: source.finish()? });
             Ok(reading)
         };

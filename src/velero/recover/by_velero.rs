@@ -64,7 +64,7 @@ impl Recover {
     ) -> Result<End> {
         let (name, types) = (restore.name_any(), &restore.data["spec"]["includedResources"]);
         let end = self.velero.await_end(&RESTORE, &name).await?;
-        self.drop_volume_names_rule(&journal.choices().volumes, &name).await?;
+        self.drop_modifiers(&name).await?;
         let mut volumes = Vec::new();
         if !journal.choices().volumes.unfilled.is_empty() {
             volumes = stored::restored_volumes(&self.checked(&journal.choices()).await?.location.bucket, &name).await?;
@@ -89,9 +89,11 @@ impl Recover {
         let choices = journal.choices();
         let (set, name) = (self.checked(&choices).await?, self.restore_name(&choices, index, step));
         let mut spec = self.restore_spec(step, work)?;
+        let mut modifiers = Vec::new();
         if work.iter().any(|(item, _)| item.id.type_name == CLAIMS) {
-            self.prepare_claims(&choices.volumes, &name, &mut spec).await?;
+            modifiers.extend(self.prepare_claims(&choices.volumes).await?);
         }
+        self.attach_modifiers(&name, &modifiers, &mut spec).await?;
         self.velero.require_available(&set.location.name).await?;
         let restore = RESTORE.object(k8s::own_metadata(&name, &self.request), json!({"spec": spec}));
         let end =

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::rc::Rc;
+use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
@@ -96,7 +97,8 @@ impl Recover {
         let meter =
             cluster.progress.transfer(format_args!("checking the set '{}'", manifest.request_id), manifest.size());
         let read = async |backup| {
-            Ok::<_, Failure>(Rc::new(Group::new(backup, stored::reread(bucket, backup, Depth::Items, &meter).await?)))
+            let reading = stored::reread(bucket, backup, Depth::Items(Arc::new(Item::new)), &meter).await?;
+            Ok::<_, Failure>(Rc::new(Group::new(backup, reading)))
         };
         let mut groups: Vec<Rc<Group>> =
             stream::iter(manifest.backups()).map(read).buffered(BACKUPS_AT_ONCE).try_collect().await?;

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::compare::State;
+use super::modifiers::Modifier;
 use super::plan::{CheckedSet, Group, PlannedStep};
 use super::{Recover, history, left};
 use crate::failure::{Reason, Result, some_of};
@@ -193,7 +194,7 @@ impl Recover {
     }
 
     /// Frees the volumes that survive. Has the other claims forget theirs, for which they would wait for ever.
-    pub(super) async fn prepare_claims(&self, plan: &VolumePlan, restore: &str, spec: &mut Value) -> Result<()> {
+    pub(super) async fn prepare_claims(&self, plan: &VolumePlan) -> Result<Option<Modifier>> {
         let volumes = self.velero.cluster.global_api::<PersistentVolume>();
         for name in plan.rebound.values() {
             let volume = volumes.get(name).await?;
@@ -207,24 +208,9 @@ impl Recover {
                 .await?;
             }
         }
-        if plan.afresh.is_empty() {
-            return Ok(());
-        }
-        let conditions = json!({"groupResource": CLAIMS, "resourceNameRegex": format!("^({})$", plan.afresh.iter().map(|name| regex::escape(name)).join("|"))});
         let patch = json!({"spec": {"volumeName": null, "dataSource": null, "dataSourceRef": null}});
-        let rules = json!({"version": "v1", "resourceModifierRules": [{"conditions": conditions, "mergePatches": [{"patchData": patch.to_string()}]}]});
-        let data = Some([("rules".to_owned(), rules.to_string())].into());
-        spec["resourceModifier"] = json!({"kind": "configmap", "name": restore});
-        let rule = ConfigMap { metadata: k8s::own_metadata(restore, &self.request), data, ..ConfigMap::default() };
-        k8s::create_own(&self.velero.cluster.api(&self.velero.namespace), &rule).await.map(drop)
-    }
-
-    pub(super) async fn drop_volume_names_rule(&self, plan: &VolumePlan, restore: &str) -> Result<()> {
-        if !plan.afresh.is_empty() {
-            k8s::delete_own(&self.velero.cluster.api::<ConfigMap>(&self.velero.namespace), restore, &self.request)
-                .await?;
-        }
-        Ok(())
+        let names = plan.afresh.iter().map(String::as_str);
+        Ok((!plan.afresh.is_empty()).then(|| Modifier::merge(CLAIMS, names, &patch.to_string())))
     }
 
     /// Velero fills a volume only as it creates its pod or its claim, so another try would leave it as it is.
