@@ -29,8 +29,10 @@ pub struct Protection {
     pub isolate_copy: bool,
     pub only_velero_restores: bool,
     pub allow_empty_volumes: bool,
-    /// Claims that match one of these are replicated by Ramen, and not ours to restore.
+    /// `pvcSelector` and a Recipe's volume groups. Their PVCs are in the set, unless a live Ramen protects them.
     pub ramens_claims: Vec<LabelSelector>,
+    /// The volume groups in a Recipe's backup workflow, each with the number of entries of `capture_order` before it.
+    pub volume_groups: Vec<(usize, CaptureGroup)>,
     /// Until its orders have been compiled in.
     pub recipe: Option<RecipeRef>,
     /// Those that its Recipe names, each of which must be the document's own.
@@ -182,6 +184,7 @@ pub fn read(mut spec: Fields) -> Protection {
         only_velero_restores: fields.get("restoreWith").choice(&[("Auto", false), ("Velero", true)]).unwrap_or(false),
         allow_empty_volumes: fields.get("allowEmptyVolumes").flag(),
         ramens_claims,
+        volume_groups: Vec::new(),
         recipe: recipe_ref(&mut fields),
         namespaces: Vec::new(),
     };
