@@ -55,12 +55,11 @@ async fn dispatch(session: &Session) -> Result<Answer> {
         (Status, document) => return queries::status(session, document.as_ref()).await,
         (Verify, document) => {
             let sets = sets(session, document.as_ref()).await?;
+            let allow_empty_volumes =
+                matches!(document, Some(Document { body: Body::Protection(ref it), .. }) if it.allow_empty_volumes);
+            let progress = session.progress.clone();
             session
-                .run_unrecorded(&velero::Verify {
-                    sets,
-                    choice: set_choice(session),
-                    progress: session.progress.clone(),
-                })
+                .run_unrecorded(&velero::Verify { sets, choice: set_choice(session), allow_empty_volumes, progress })
                 .await
         }
         (Delete, Some(document)) => delete(session, &document).await?,

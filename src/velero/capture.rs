@@ -194,6 +194,7 @@ impl Capture {
             time: choices.time?,
             foundation: choices.taken.get(&self.groups.len())?.clone(),
             groups: (0..self.groups.len()).map(|index| choices.taken.get(&index).cloned()).collect::<Option<_>>()?,
+            volumes: Vec::new(),
             types: choices.types.clone(),
         })
     }

@@ -31,6 +31,9 @@ pub struct Manifest {
     /// Holds the Namespace and the definitions of the custom types in the groups.
     pub foundation: StoredBackup,
     pub groups: Vec<StoredBackup>,
+    /// Hold the data of the PVCs that no group copies itself. Each has the name of the group that it was taken for.
+    #[serde(default)]
+    pub volumes: Vec<StoredBackup>,
     /// What the source cluster served, so that type names resolve on a cluster that serves none of them yet.
     pub types: Vec<ResourceType>,
 }
@@ -63,7 +66,7 @@ impl StoredBackup {
 
 impl Manifest {
     pub fn backups(&self) -> impl Iterator<Item = &StoredBackup> {
-        std::iter::once(&self.foundation).chain(&self.groups)
+        std::iter::once(&self.foundation).chain(&self.groups).chain(&self.volumes)
     }
 
     pub fn size(&self) -> u64 {

@@ -3,11 +3,12 @@
 use super::stored::{self, Depth};
 use super::{Manifest, SetChoice, Sets};
 use crate::engine::{Journal, Operation, Plan, Progress, Step, Summary};
-use crate::failure::Result;
+use crate::failure::{Reason, Result, some_of};
 
 pub struct Verify {
     pub sets: Sets,
     pub choice: SetChoice,
+    pub allow_empty_volumes: bool,
     pub progress: Progress,
 }
 
@@ -22,6 +23,7 @@ impl Operation for Verify {
         let manifest = journal.choices();
         let ids = std::iter::once("VerifyFoundation".to_owned());
         let ids = ids.chain(manifest.groups.iter().map(|backup| format!("Verify--{}", backup.group)));
+        let ids = ids.chain(manifest.volumes.iter().map(|backup| format!("VerifyVolumes--{}", backup.group)));
         let steps = ids.zip(manifest.backups().cloned()).map(|(id, backup)| {
             Step::new(id, format!("check the {} files of {}", backup.files.len(), backup.name), async move || {
                 let meter = self.progress.transfer(format_args!("reading {}", backup.name), backup.size());
@@ -29,7 +31,15 @@ impl Operation for Verify {
                 read.map(drop).map_err(|failure| failure.hint("Do not rely on this set: capture a new one."))
             })
         });
-        steps.collect()
+        let mut steps: Vec<Step> = steps.collect();
+        if !manifest.incomplete.is_empty() && !self.allow_empty_volumes {
+            let lacking = format!("the set lacks the data of the PVCs {}", some_of(&manifest.incomplete));
+            let failure = Reason::BackupIncomplete.failed(lacking).hint("Its capture's report says why.");
+            steps.push(Step::new("VerifyComplete", "check that it has its PVCs' data", async move || {
+                Err(failure.clone())
+            }));
+        }
+        steps
     }
 
     fn summary(&self, manifest: &Manifest) -> Summary {
