@@ -16,8 +16,15 @@ pub const JOB_UID_LABELS: [&str; 2] = ["batch.kubernetes.io/controller-uid", "co
 /// Velero restores what an object with this annotation refers to, whatever the Restore's filters and scope.
 pub const LIFTS_FILTERS: &str = "restore.velero.io/must-include-additional-items";
 
+/// On a PVC whose data a recovery has filled in, or the user has vouched for: its own UID, so that no copy inherits it.
+pub const HOLDS_DATA: &str = "stepback.dev/holds-data";
+
+/// Velero has a PVC select by this label the volume that its data mover is going to fill.
+pub const AWAITS_MOVED_DATA: &str = "velero.io/dynamic-pv-restore";
+
 /// The starts of the labels and annotations that the cluster or a restore sets, and that say nothing of the content.
-const INCIDENTAL: [&str; 12] = [
+const INCIDENTAL: [&str; 16] = [
+    "backup.velero.io/must-include-additional-items",
     "batch.kubernetes.io/controller-uid",
     "controller-uid",
     "deployment.kubernetes.io/revision",
@@ -25,10 +32,13 @@ const INCIDENTAL: [&str; 12] = [
     "kubectl.kubernetes.io/last-applied-configuration",
     "pv.kubernetes.io/",
     "velero.io/backup-name",
+    "velero.io/data-upload-name",
     "velero.io/restore-name",
     "velero.io/volume-snapshot-name",
     "volume.beta.kubernetes.io/storage-provisioner",
     "volume.kubernetes.io/",
+    HOLDS_DATA,
+    LIFTS_FILTERS,
     REPLICAS_BEFORE,
 ];
 
@@ -65,6 +75,7 @@ pub enum Nature {
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Claim {
+    pub uid: String,
     pub volume: Option<String>,
     pub class: Option<String>,
 }
@@ -126,7 +137,10 @@ fn nature(id: &ObjectId, object: &DynamicObject) -> Nature {
         "serviceaccounts" if id.own_name() == "default" => Nature::Volatile,
         "secrets" if object.data["type"] == "kubernetes.io/service-account-token" => Nature::Volatile,
         CLAIMS => {
-            Nature::Claim(Claim { volume: text(&spec["volumeName"]), class: text(&spec["storageClassName"]) }.into())
+            let uid = k8s::uid_of(object);
+            Nature::Claim(
+                Claim { uid, volume: text(&spec["volumeName"]), class: text(&spec["storageClassName"]) }.into(),
+            )
         }
         NAMESPACES => Nature::Namespace(object.metadata.clone().into()),
         _ if object.annotations().contains_key(REPLICAS_BEFORE) => Nature::ScaledDown,
@@ -153,7 +167,12 @@ pub fn content(type_name: &str, object: DynamicObject) -> Value {
             remove(&mut content, "/spec", &["clusterIP", "clusterIPs", "healthCheckNodePort"]);
             each(&mut content, "/spec/ports", |port| remove(port, "", &["nodePort"]));
         }
-        CLAIMS => remove(&mut content, "/spec", &["volumeName", "dataSource", "dataSourceRef"]),
+        CLAIMS => {
+            remove(&mut content, "/spec", &["volumeName", "dataSource", "dataSourceRef"]);
+            if !content["spec"]["selector"]["matchLabels"][AWAITS_MOVED_DATA].is_null() {
+                remove(&mut content, "/spec", &["selector"]);
+            }
+        }
         JOBS => forget_job_uid(&mut content),
         PODS => {
             remove(&mut content, "/spec", &["nodeName", "priority", "ephemeralContainers"]);

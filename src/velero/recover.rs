@@ -159,7 +159,7 @@ impl Recover {
         let import = async |name: &String| {
             let gone = || Reason::SetDamaged.failed(format!("the Backup {name} has gone from the bucket"));
             let backup = self.velero.import(&set.location, name).await?.ok_or_else(gone)?;
-            let of_backup = set.groups.iter().find(|group| group.backup == *name);
+            let of_backup = set.groups.iter().chain(&set.volumes).find(|group| group.backup == *name);
             self.velero.import_pod_volumes(&backup, of_backup.map_or(&[], |group| &group.data.pod_volumes)).await
         };
         let (_, division) =

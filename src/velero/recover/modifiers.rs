@@ -11,7 +11,7 @@ use crate::k8s;
 
 /// One rule, in Velero's format.
 #[derive(Serialize)]
-pub struct Modifier(Value);
+pub struct Modifier(pub(super) Value);
 
 impl Modifier {
     /// Applies a JSON merge patch to the objects with these names.

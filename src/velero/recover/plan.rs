@@ -36,6 +36,8 @@ pub struct CheckedSet {
     /// The definitions that the foundation brings back.
     pub definitions: Vec<String>,
     pub groups: Vec<Rc<Group>>,
+    /// The Backups of volume data, which no step names.
+    pub volumes: Vec<Rc<Group>>,
     pub steps: Vec<PlannedStep>,
 }
 
@@ -103,6 +105,7 @@ impl Recover {
         let mut groups: Vec<Rc<Group>> =
             stream::iter(manifest.backups()).map(read).buffered(BACKUPS_AT_ONCE).try_collect().await?;
         let foundation = groups.remove(0);
+        let volumes = groups.split_off(manifest.groups.len());
         self.check_foundation(&foundation, &manifest)?;
 
         let types = manifest.types.iter().chain(&served).unique_by(|of| of.name()).cloned().collect_vec();
@@ -143,6 +146,7 @@ impl Recover {
             foundation,
             definitions,
             groups,
+            volumes,
             steps,
         })
     }
