@@ -34,22 +34,27 @@ pub fn lineages(backups: &[RestorePoint]) -> Vec<Vec<&RestorePoint>> {
 
 /// The backup that a restore takes if it names none: the newest, or the newest at or before `time`.
 ///
-/// It is refused if other data was backed up before it, unless a restore has settled which data is meant.
+/// It is refused if other data was backed up before it, unless a restore has settled which data is meant. So is a
+/// backup of nothing, where an earlier one holds something.
 pub fn newest(backups: &[RestorePoint], time: Option<Timestamp>) -> Result<Option<&RestorePoint>> {
     let is_candidate = |backup: &&RestorePoint| {
         !matches!(backup.state, State::Suspect | State::BeforeRestore) && time.is_none_or(|time| backup.time <= time)
     };
     let heads = lineages(backups).into_iter().filter_map(|lineage| lineage.into_iter().find(is_candidate));
     let heads = heads.sorted_by_key(|head| head.time).rev().collect_vec();
-    match heads[..] {
-        [] => Ok(None),
-        [only] => Ok(Some(only)),
-        [newest, ..] if newest.lineage.is_restored => Ok(Some(newest)),
-        _ => Err(Reason::SeveralLines.refused(format!(
+    let Some(&newest) = heads.first() else { return Ok(None) };
+    if heads.len() > 1 && !newest.lineage.is_restored {
+        return Err(Reason::SeveralLines.refused(format!(
             "the backups come from unrelated data, so the newest may be of an empty replacement; \
              each lineage's newest: {}",
             some_of(heads.iter().map(|head| format!("{} of {}", head.id, head.time)))
-        ))),
+        )));
+    }
+    let with_data = backups.iter().filter(is_candidate).filter(|backup| backup.contents.count != Some(0));
+    match with_data.max_by_key(|backup| backup.time) {
+        Some(earlier) if newest.contents.count == Some(0) => Err(Reason::SeveralLines
+            .refused(format!("the newest backup, {newest}, is empty; the last that is not is {earlier}"))),
+        _ => Ok(Some(newest)),
     }
 }
 
@@ -92,6 +97,15 @@ mod tests {
         backups.push(at(5, "emptied again"));
         assert_eq!(chosen(&backups, None), Err(Reason::SeveralLines));
         assert_eq!(chosen(&backups, Some(4)), Ok(Some(4)));
+    }
+
+    #[test]
+    fn a_backup_of_nothing_is_chosen_only_if_all_are() {
+        let mut emptied = at(2, "good");
+        emptied.contents.count = Some(0);
+        assert_eq!(chosen(&[emptied.clone()], None), Ok(Some(2)));
+        assert_eq!(chosen(&[emptied.clone(), at(3, "good")], Some(2)), Ok(Some(2)));
+        assert_eq!(chosen(&[at(1, "good"), emptied], None), Err(Reason::SeveralLines));
     }
 
     #[test]

@@ -1,8 +1,43 @@
 //! What a request that deletes backups must know of other requests' records.
 
-use super::records::record_name;
-use crate::engine::{Record, Request};
-use crate::failure::{Failure, Reason};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::ListParams;
+use kube::{Api, ResourceExt};
+use serde::de::DeserializeOwned;
+
+use super::records::{OPERATION_LABEL, decode, key, record_name};
+use super::{Cluster, from_json};
+use crate::engine::{Phase, Record, Request};
+use crate::failure::{Failure, Reason, Result};
+
+/// The records of an operation whose target and phase are wanted, with their choices. The latest comes last.
+///
+/// They are many and large, so only the wanted ones are fetched. One that is damaged cannot be resumed, and may be
+/// another application's, so it is passed over.
+pub async fn records_where<C: DeserializeOwned>(
+    cluster: &Cluster,
+    namespace: &str,
+    operation: &str,
+    is_wanted: impl Fn(&str, Phase) -> bool,
+) -> Result<Vec<(Record, C)>> {
+    let api: Api<ConfigMap> = cluster.api(namespace);
+    let listed = api.list_metadata(&ListParams::default().labels(&format!("{OPERATION_LABEL}={operation}"))).await?;
+    let wanted = listed.iter().filter(|record| {
+        let annotation = |name| record.annotations().get(&key(name)).map_or("", String::as_str);
+        from_json("a phase", &annotation("phase").into()).is_ok_and(|phase| is_wanted(annotation("target"), phase))
+    });
+    let mut records = Vec::new();
+    for name in wanted.map(ResourceExt::name_any) {
+        let Some(found) = api.get_opt(&name).await? else { continue };
+        let with_choices = |record: Record| from_json(&name, &record.choices).map(|choices| (record, choices));
+        match decode(&found).and_then(with_choices) {
+            Ok(record) => records.push(record),
+            Err(damaged) => cluster.progress.note(damaged),
+        }
+    }
+    records.sort_by_key(|(record, _)| record.updated);
+    Ok(records)
+}
 
 /// Those of `records` whose requests began before this one, whose own record is among them.
 pub fn begun_before<'a>(records: &'a [Record], request: &Request) -> impl Iterator<Item = &'a Record> + use<'a> {

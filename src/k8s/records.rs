@@ -19,7 +19,7 @@ use crate::names;
 
 const FORMAT: &str = "1";
 const TARGET_LABEL: &str = "stepback.dev/target";
-const OPERATION_LABEL: &str = "stepback.dev/operation";
+pub(super) const OPERATION_LABEL: &str = "stepback.dev/operation";
 const HOLD_LABEL: &str = "stepback.dev/holds-target";
 const RECORDS_KEPT: usize = 10;
 const CHOICES: &str = "choices.json";
@@ -192,7 +192,7 @@ async fn list(api: &Api<ConfigMap>, labels: &str) -> Result<Vec<Record>> {
     Ok(records)
 }
 
-fn key(name: &str) -> String {
+pub(super) fn key(name: &str) -> String {
     format!("stepback.dev/{name}")
 }
 
@@ -234,7 +234,7 @@ fn encode(name: &str, record: &Record) -> ConfigMap {
     config_map
 }
 
-fn decode(config_map: &ConfigMap) -> Result<Record> {
+pub(super) fn decode(config_map: &ConfigMap) -> Result<Record> {
     fn from_text<T: DeserializeOwned>(text: Option<&String>) -> serde_json::Result<T> {
         serde_json::from_value(json!(text))
     }

@@ -49,8 +49,12 @@ async fn a_schedule_spares_other_schedules_snapshots_chosen_ones_and_the_last_be
     let full = take(&hourly, "full").await;
     etcd.ask(0, async |client| client.delete("", Some(etcd_client::DeleteOptions::new().with_all_keys())).await).await;
     take(&hourly, "emptied").await;
-    etcd.restore("new", "").option("dry-run", "true").cli().await.planned().says("the last before a drop");
-    for key in ["x", "y", "z"] {
+    let preview = etcd.restore("new", "").option("dry-run", "true");
+    preview.cli().await.refused("SeveralLines").says(&full);
+    etcd.put("x", "2").await;
+    take(&hourly, "little").await;
+    preview.cli().await.planned().says("the last before a drop");
+    for key in ["y", "z"] {
         etcd.put(key, "2").await;
     }
     take(&hourly, "refilled").await;

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use super::{Published, Snapshots};
 use crate::engine::{Phase, Record};
-use crate::etcd::history::choices_in;
-use crate::etcd::swap::Source;
+use crate::etcd::swap::{Choices, Source};
 use crate::etcd::{Database, restore};
 use crate::failure::{Reason, Result, some_of};
 use crate::history::{History, lineage};
@@ -64,10 +63,10 @@ impl Database {
     pub(in crate::etcd) async fn chosen_snapshots(&self) -> Result<BTreeMap<String, Record>> {
         let mut chosen = BTreeMap::new();
         // Another database's restore may name one of these snapshots too.
-        for record in k8s::records_by(&self.cluster, &self.namespace, restore::OPERATION).await? {
-            if !matches!(record.phase, Phase::Succeeded | Phase::RolledBack)
-                && let Source::S3 { object, .. } = choices_in(&record)?.source
-            {
+        let is_unfinished = |_: &str, phase| !matches!(phase, Phase::Succeeded | Phase::RolledBack);
+        let records = k8s::records_where(&self.cluster, &self.namespace, restore::OPERATION, is_unfinished).await?;
+        for (record, Choices { source, .. }) in records {
+            if let Source::S3 { object, .. } = source {
                 chosen.insert(object.path, record);
             }
         }

@@ -22,7 +22,8 @@ struct Live {
 pub async fn lineage_of(source: &Source, history: &History<Published>, restores: &[Note]) -> Result<Lineage> {
     let live = Live { hash: source.hash, raft_term: source.member.status.raft_term() };
     // Two clusters may write to one folder, so each lineage's newest is tried.
-    for (point, snapshot) in history.iter().unique_by(|(point, _)| &point.lineage.origin) {
+    let trusted = history.iter().filter(|(_, snapshot)| snapshot.suspicion.is_none());
+    for (point, snapshot) in trusted.unique_by(|(point, _)| &point.lineage.origin) {
         if may_continue(snapshot, live) && has_its_history(source, snapshot).await? {
             return Ok(point.lineage.clone());
         }
@@ -44,8 +45,7 @@ fn may_continue(snapshot: &Published, live: Live) -> bool {
 async fn has_its_history(source: &Source, snapshot: &Published) -> Result<bool> {
     let Source { member, hash: now, .. } = source;
     // The hash of a member that is in doubt proves nothing, and releases of etcd may hash differently.
-    let is_comparable =
-        source.suspicion.is_none() && snapshot.suspicion.is_none() && snapshot.etcd_version == member.status.version();
+    let is_comparable = source.suspicion.is_none() && snapshot.etcd_version == member.status.version();
     let Some(then) = snapshot.key_hash.filter(|then| is_comparable && then.compact_revision == now.compact_revision)
     else {
         return Ok(true);

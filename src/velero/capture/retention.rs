@@ -37,7 +37,7 @@ impl Capture {
         let history = sets.manifests().await?;
         let previous = history.metadata().iter().find(|set| set.namespace_uid == namespace_uid);
         let otherwise = previous.map_or_else(|| Lineage::new(namespace_uid.to_owned()), Manifest::lineage);
-        recover::recovered_lineage(&self.velero, namespace_uid, otherwise).await
+        recover::recovered_lineage(&self.velero, &self.application.namespace, namespace_uid, otherwise).await
     }
 
     pub(super) async fn prune(&self, journal: &Journal<Choices>) -> Result<()> {

@@ -7,18 +7,23 @@ use crate::engine::{Phase, Record, Request};
 use crate::failure::Result;
 use crate::history::Lineage;
 use crate::k8s::{self, RecordStore};
-use crate::velero::{Manifest, Velero};
+use crate::velero::{Application, Manifest, Velero};
 
 async fn records(velero: &Velero, target: &str) -> Result<Vec<Record>> {
     k8s::records_of(&velero.cluster, &velero.namespace, target, Some(OPERATION)).await
 }
 
 /// The lineage of the Namespace after its finished recoveries, whichever documents they came from.
-pub async fn recovered_lineage(velero: &Velero, namespace_uid: &str, otherwise: Lineage) -> Result<Lineage> {
+pub async fn recovered_lineage(
+    velero: &Velero,
+    namespace: &str,
+    namespace_uid: &str,
+    otherwise: Lineage,
+) -> Result<Lineage> {
     let mut lineage = otherwise;
-    let records = k8s::records_by(&velero.cluster, &velero.namespace, OPERATION).await?;
-    for record in records.iter().filter(|record| record.phase == Phase::Succeeded) {
-        let choices: Choices = k8s::from_json("a recovery's record", &record.choices)?;
+    let in_namespace = Application { namespace: namespace.to_owned(), name: String::new() }.target();
+    let is_wanted = |target: &str, phase| phase == Phase::Succeeded && target.starts_with(&in_namespace);
+    for (_, choices) in k8s::records_where::<Choices>(&velero.cluster, &velero.namespace, OPERATION, is_wanted).await? {
         if choices.namespace_uid.as_deref() != Some(namespace_uid) {
             continue;
         }
@@ -38,11 +43,9 @@ pub async fn recovered_lineage(velero: &Velero, namespace_uid: &str, otherwise: 
 pub async fn chosen_sets(velero: &Velero, sets: &[Manifest]) -> Result<BTreeMap<String, Record>> {
     let mut chosen = BTreeMap::new();
     // A drill's target is the namespace that it recovers into, so the records of all targets are read.
-    for record in k8s::records_by(&velero.cluster, &velero.namespace, OPERATION).await? {
-        if record.phase == Phase::Succeeded {
-            continue;
-        }
-        let choices: Choices = k8s::from_json("a recovery's record", &record.choices)?;
+    let is_unfinished = |_: &str, phase| phase != Phase::Succeeded;
+    let records = k8s::records_where::<Choices>(&velero.cluster, &velero.namespace, OPERATION, is_unfinished).await?;
+    for (record, choices) in records {
         if sets.iter().any(|set| set.request_id == choices.set && set.namespace_uid == choices.origin) {
             chosen.insert(choices.set, record);
         }
