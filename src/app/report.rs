@@ -88,6 +88,7 @@ impl Report {
         lines.extend(self.table_of("groups", &["group", "objects", "volumes", "types"]));
         lines.extend(self.table_of(tallies, &["step", "created", "updated", "same", "different", "left", "failed"]));
         lines.extend(self.table_of("differences", &["object", "fields"]));
+        lines.extend(self.table_of("isolated", &["object", "action", "reason"]));
         let kept = self.facts.get("keptVolumes").and_then(Value::as_array).filter(|kept| !kept.is_empty());
         lines.extend(kept.map(|kept| format!("kept volumes: {}", kept.iter().filter_map(Value::as_str).join(", "))));
         lines.extend(self.notes.iter().map(|note| format!("note: {note}")));
