@@ -14,6 +14,7 @@ mod kubestash;
 mod layout;
 mod member;
 mod notes;
+mod own_store;
 mod preview;
 mod reconcilers;
 mod release;

@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use itertools::Itertools;
-use k8s_openapi::api::core::v1::KeyToPath;
+use k8s_openapi::api::core::v1::{KeyToPath, PersistentVolumeClaim};
+use kube::ResourceExt;
+use kube::api::ListParams;
 
 use super::datadir::Login;
-use super::layout::{self, Config, Contact, Sources};
+use super::layout::{self, Config, Contact, Layout, Sources};
 use super::workload::Workload;
 use super::{Database, kubedb};
 use crate::failure::{Reason, Result};
@@ -46,6 +48,11 @@ impl Database {
         let configs = layout::configs(&workload, &sources)?;
         let access = self.access(&workload, &configs[0]).await?;
         Ok(Target { workload, sources, configs, access })
+    }
+
+    pub(super) async fn layout_of(&self, target: &Target) -> Result<Layout> {
+        let pvcs = self.api::<PersistentVolumeClaim>().list_metadata(&ListParams::default()).await?;
+        Layout::of(&target.workload, &target.sources, &pvcs.iter().map(ResourceExt::name_any).collect_vec())
     }
 
     async fn access(&self, workload: &Workload, config: &Config) -> Result<Access> {

@@ -18,6 +18,7 @@ mod sorter;
 mod stage;
 mod trailer;
 mod unpack;
+mod unsaved;
 
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
@@ -30,6 +31,7 @@ pub use self::contents::Login;
 pub use self::raft::Peer;
 pub use self::stage::{Order, REVISION_MARGIN, stage};
 pub use self::trailer::Trailer;
+pub use self::unsaved::unsaved;
 use crate::failure::{Failure, Reason, Result};
 
 /// Where a member keeps its files.

@@ -4,13 +4,15 @@
 //! container's termination message.
 
 pub(super) mod pod;
+pub(super) mod user;
 
 use std::io::{self, BufReader, BufWriter, Read};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
-use super::datadir::{self, Findings, Order};
+use super::datadir::{self, Order};
 use crate::engine::Progress;
 use crate::failure::{Reason, Result};
 use crate::s3::Link;
@@ -36,19 +38,25 @@ pub(super) enum Action {
     Receive(u64),
     /// Checks the directory that KubeStash wrote.
     Examine,
+    /// Looks through a whole volume for what has not been saved.
+    Inspect { saved_revision: Option<i64> },
     /// Does nothing, so that [`Probe`]s can be run beside it. Their output, unlike a container's, is never logged.
     Stay,
 }
 
-/// What can be asked of a helper that stays.
+/// What can be asked of a helper by a word on its command line.
 #[derive(Clone, Copy)]
 pub enum Probe {
     Remains,
     Export,
+    /// This and the next need no task: see [`user`].
+    CopySelf,
+    User,
 }
 
 impl Probe {
-    pub const ALL: [(&str, Self); 2] = [("remains", Self::Remains), ("export", Self::Export)];
+    pub const ALL: [(&str, Self); 4] =
+        [("remains", Self::Remains), ("export", Self::Export), ("copy-self", Self::CopySelf), ("user", Self::User)];
 
     fn word(self) -> &'static str {
         Self::ALL[self as usize].0
@@ -56,52 +64,61 @@ impl Probe {
 }
 
 pub async fn main(probe: Option<Probe>) -> Result<()> {
-    let internal = |error: &dyn std::error::Error| Reason::Internal.failed(format!("the helper has no task: {error}"));
-    let text = std::fs::read(Path::new(TASK_FOLDER).join(TASK_FILE)).map_err(|error| internal(&error))?;
-    // Serde's message could quote a password.
-    let unreadable = Reason::Internal.failed("the helper's image is of another release than the Job's");
-    let Task { action, mut order } = serde_json::from_slice(&text).map_err(|_| unreadable)?;
-    order.paths = order.paths.under(Path::new(VOLUME));
     match probe {
         Some(Probe::Remains) => {
-            datadir::remains(&order.paths).map(|remains| println!("{}", serde_json::json!(remains)))
+            datadir::remains(&read_task()?.order.paths).map(|remains| println!("{}", json!(remains)))
         }
         Some(Probe::Export) => {
-            datadir::export(&order.paths, &mut BufWriter::new(io::stdout().lock()))?;
+            datadir::export(&read_task()?.order.paths, &mut BufWriter::new(io::stdout().lock()))?;
             // Kubernetes drops what a slow reader has yet to take once a command ends, so the reader hangs up first.
             io::copy(&mut io::stdin(), &mut io::sink()).ok();
             Ok(())
         }
+        Some(Probe::CopySelf) => user::copy_self(),
+        Some(Probe::User) => leave(user::current()),
         None => {
             let progress = Progress::default();
-            let result = tokio::select! {
-                result = perform(action, order, &progress) => result,
+            leave(tokio::select! {
+                result = perform(read_task()?, &progress) => result,
                 never = progress.follow(async |activity| println!("{activity}")) => match never {},
-            };
-            let message = serde_json::json!(result).to_string();
-            std::fs::write("/dev/termination-log", message).map_err(|error| Reason::Internal.failed(error))?;
-            result.map(drop)
+            })
         }
     }
 }
 
-async fn perform(action: Action, order: Order, progress: &Progress) -> Result<Findings> {
+fn read_task() -> Result<Task> {
+    let internal = |error: &dyn std::error::Error| Reason::Internal.failed(format!("the helper has no task: {error}"));
+    let text = std::fs::read(Path::new(TASK_FOLDER).join(TASK_FILE)).map_err(|error| internal(&error))?;
+    // Serde's message could quote a password.
+    let unreadable = Reason::Internal.failed("the helper's image is of another release than the Job's");
+    let mut task: Task = serde_json::from_slice(&text).map_err(|_| unreadable)?;
+    task.order.paths = task.order.paths.under(Path::new(VOLUME));
+    Ok(task)
+}
+
+fn leave(result: Result<impl Serialize>) -> Result<()> {
+    std::fs::write("/dev/termination-log", json!(result).to_string())
+        .map_err(|error| Reason::Internal.failed(error))?;
+    result.map(drop)
+}
+
+async fn perform(Task { action, order }: Task, progress: &Progress) -> Result<Value> {
     let crashed = |error| Reason::Internal.failed(format!("the helper crashed: {error}"));
-    match action {
+    let volume = Path::new(VOLUME);
+    Ok(match action {
         Action::Download(link) => {
             let download = link.download()?;
             let meter = progress.transfer("writing and checking the snapshot", download.size());
-            download
-                .read(&meter, move |source| Ok(datadir::stage(source, &order)))
-                .await?
-                .map_err(|error| Reason::Internal.failed(error))?
+            let staged = download.read(&meter, move |source| Ok(datadir::stage(source, &order))).await?;
+            json!(staged.map_err(|error| Reason::Internal.failed(error))??)
         }
         Action::Receive(size) => {
             let receive =
                 move || datadir::stage(&mut BufReader::with_capacity(1 << 20, io::stdin().take(size)), &order);
-            tokio::task::spawn_blocking(receive).await.map_err(crashed)?
+            json!(tokio::task::spawn_blocking(receive).await.map_err(crashed)??)
         }
-        Action::Examine => datadir::examine(&order.paths, Path::new(VOLUME), &order.token, &order.peers, &order.logins),
+        Action::Examine => json!(datadir::examine(&order.paths, volume, &order.token, &order.peers, &order.logins)?),
+        Action::Inspect { saved_revision } => json!(datadir::unsaved(volume, &order.paths, saved_revision)?),
         Action::Stay => std::future::pending().await,
-    }
+    })
 }

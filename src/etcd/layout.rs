@@ -1,6 +1,7 @@
 //! Where a workload's members keep their data, and how they find each other. Pure: it is read off the pod template.
 
 mod config;
+mod size;
 mod sources;
 
 use std::collections::BTreeSet;
@@ -13,6 +14,7 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
 pub use self::config::Config;
+pub use self::size::check_membership;
 pub use self::sources::Sources;
 use super::datadir::{Paths, Peer};
 use super::workload::{OWNER_STOPPED, Workload};
@@ -57,6 +59,9 @@ pub struct ClusterState {
 #[serde(rename_all = "camelCase")]
 pub struct Layout {
     pub members: Vec<Member>,
+    /// Members that have a PVC, but no place in the restored cluster.
+    #[serde(default)]
+    pub retired: Vec<Member>,
     pub claim_template: String,
     pub mount_path: PathBuf,
     /// Absent if the initial cluster is fixed.
@@ -69,17 +74,18 @@ pub fn unsupported(why: impl std::fmt::Display, what_to_do: &str) -> Failure {
     Reason::UnsupportedLayout.refused(format!("this etcd's layout is not supported: {why}")).hint(what_to_do)
 }
 
-/// Each member's settings, for as many members as the cluster has when it is whole.
+fn first_ordinal(workload: &Workload) -> usize {
+    workload.spec.ordinals.as_ref().and_then(|ordinals| ordinals.start).unwrap_or(0) as usize
+}
+
+/// The settings of each member that should be running. A restore may start more: see [`Layout::of`].
 pub fn configs(workload: &Workload, sources: &Sources) -> Result<Vec<Config>> {
-    let first = workload.spec.ordinals.as_ref().and_then(|ordinals| ordinals.start).unwrap_or(0) as usize;
+    let first = first_ordinal(workload);
     let config = |index: usize| Config::of(workload, sources, first + index);
     let size = match &workload.kubedb {
         Some(etcd) => etcd.data["spec"]["replicas"].as_u64().unwrap_or(3) as usize,
         None => workload.replicas(),
     };
-    // One that is scaled to zero still lists its members.
-    let size =
-        if size == 0 { config(0)?.initial_cluster()?.iter().map(|(name, _)| name).unique().count() } else { size };
     (0..size.max(1)).map(config).collect()
 }
 
@@ -102,9 +108,10 @@ impl Contact {
 }
 
 impl Layout {
-    pub fn of(workload: &Workload, sources: &Sources, configs: &[Config]) -> Result<Self> {
+    fn of_members(workload: &Workload, sources: &Sources, configs: &[Config]) -> Result<Self> {
         refuse_hazards(workload, &configs[0])?;
-        let mount = data_mount(workload, &configs[0].path("data-dir")?.unwrap_or_default())?;
+        let mount = data_mount(workload, &configs[0])?;
+        refuse_split_data(workload, &configs[0], mount)?;
         let members: Vec<Member> = configs.iter().map(|config| member(config, mount)).try_collect()?;
         let distinct =
             |of: fn(&Member) -> &String| members.iter().map(of).collect::<BTreeSet<_>>().len() == members.len();
@@ -120,6 +127,7 @@ impl Layout {
         let quota = configs[0].text("quota-backend-bytes").parse::<i64>().unwrap_or(0);
         Ok(Self {
             members,
+            retired: Vec::new(),
             claim_template: mount.name.clone(),
             mount_path: mount.mount_path.clone().into(),
             cluster_state,
@@ -127,6 +135,19 @@ impl Layout {
             quota: if quota == 0 { DEFAULT_QUOTA } else { u64::try_from(quota).unwrap_or(u64::MAX) },
             is_bitnami: mount.mount_path.starts_with("/bitnami/"),
         })
+    }
+
+    /// The members, then the retired ones. A volume names its member by its index in this order.
+    pub fn all(&self) -> impl Iterator<Item = &Member> {
+        self.members.iter().chain(&self.retired)
+    }
+
+    pub fn member(&self, index: usize) -> &Member {
+        self.members.get(index).unwrap_or_else(|| &self.retired[index - self.members.len()])
+    }
+
+    pub fn contacts(&self) -> Vec<Contact> {
+        self.all().map(|member| member.contact.clone()).collect()
     }
 
     pub fn peers(&self, count: usize) -> Vec<Peer> {
@@ -190,7 +211,8 @@ pub fn mount_of<'a>(workload: &'a Workload, path: &Path) -> Option<&'a VolumeMou
     mounts.filter(|mount| path.starts_with(&mount.mount_path)).max_by_key(|mount| mount.mount_path.len())
 }
 
-fn data_mount<'a>(workload: &'a Workload, data_dir: &Path) -> Result<&'a VolumeMount> {
+fn data_mount<'a>(workload: &'a Workload, config: &Config) -> Result<&'a VolumeMount> {
+    let data_dir = config.path("data-dir")?.unwrap_or_default();
     let mut templates = workload.spec.volume_claim_templates.iter().flatten();
     let is_claim = |mount: &&VolumeMount| templates.any(|template| template.name_any() == mount.name);
     mount_of(workload, &data_dir.join("member/snap")).filter(is_claim).ok_or_else(|| {
@@ -201,6 +223,18 @@ fn data_mount<'a>(workload: &'a Workload, data_dir: &Path) -> Result<&'a VolumeM
             what_to_do,
         )
     })
+}
+
+/// A log on a mount of its own would outlast the restore, and be replayed onto the restored database.
+fn refuse_split_data(workload: &Workload, config: &Config, mount: &VolumeMount) -> Result<()> {
+    let default = config.path("data-dir")?.unwrap_or_default().join("member/wal");
+    match mount_of(workload, &config.path("wal-dir")?.unwrap_or(default)).filter(|other| *other != mount) {
+        Some(other) => Err(unsupported(
+            format!("its write-ahead log is on the mount at {}, apart from its database", other.mount_path),
+            &format!("Move it to the mount at {}.", mount.mount_path),
+        )),
+        None => Ok(()),
+    }
 }
 
 fn member(config: &Config, mount: &VolumeMount) -> Result<Member> {

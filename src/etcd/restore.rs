@@ -6,7 +6,7 @@ use itertools::Itertools;
 use kube::ResourceExt;
 
 use super::access::Target;
-use super::layout::Layout;
+use super::layout::{self, Layout};
 use super::member::Trouble;
 use super::notes::{self, Note};
 use super::preview::Preview;
@@ -73,12 +73,12 @@ impl Restore {
     /// How the members are, and the version that they will run.
     async fn check_cluster(&self, target: &Target, layout: &Layout) -> Result<(Survey, Option<Version>)> {
         let (database, workload) = (self.database(), &target.workload);
-        if k8s::mark_on(&workload.object).is_some() {
+        if let Some(mark) = k8s::mark_on(&workload.object) {
             let held =
                 Reason::TargetHeld.refused("an unfinished restore has made this workload, and its record is gone");
             let parked = "The volumes that it replaced have the annotation stepback.dev/reclaim-policy.";
             return Err(held.hint(format!(
-                "{parked} To go on regardless, remove the annotation {} from the workload.",
+                "{parked} To go on regardless, remove the annotation {}={mark} from the workload.",
                 k8s::MARK
             )));
         }
@@ -87,9 +87,10 @@ impl Restore {
         }
         swap::refuse_other_users(database, layout).await?;
         database.find_reconcilers(target).await?;
-        let survey = database.survey(&target.contacts()?, &target.access).await?;
+        let survey = database.survey(&layout.contacts(), &target.access).await?;
         survey.require_a_way_in()?;
-        survey.refuse_own_api_server(workload).await?;
+        database.refuse_own_store(&survey, workload).await?;
+        layout::check_membership(workload, &target.sources, &survey.voters().await)?;
         if survey.0.iter().any(|visit| matches!(visit.answer, Err(Trouble::Denied(_)))) {
             database.progress().note("the running members do not let us in, so their revision is not known");
         }
@@ -107,6 +108,20 @@ impl Restore {
             }
         }
         Ok((survey, version))
+    }
+
+    fn note_size(&self, layout: &Layout, replicas: usize) {
+        let progress = self.database().progress();
+        let size = layout.members.len();
+        if size > replicas {
+            progress.note(format_args!(
+                "replicas goes from {replicas} to {size}, as the initial cluster has it: set that in Git or Helm too"
+            ));
+        }
+        if !layout.retired.is_empty() {
+            let pvcs = some_of(layout.retired.iter().map(|member| &member.claim));
+            progress.note(format_args!("the leftover PVCs {pvcs} go the way of the other old volumes"));
+        }
     }
 }
 
@@ -139,7 +154,7 @@ impl Operation for Restore {
         }
 
         let target = database.target_of(workload).await?;
-        let layout = Layout::of(&target.workload, &target.sources, &target.configs)?;
+        let layout = database.layout_of(&target).await?;
         let is_kubedb = target.workload.kubedb.is_some();
         let source = match &repository {
             Repository::S3(snapshots) => self.choose_stored(snapshots, &published).await?,
@@ -158,6 +173,8 @@ impl Operation for Restore {
             preview.compare(database, &survey).await?;
             self.preview.replace(Some(preview));
         }
+        let replicas = if is_kubedb { layout.members.len() } else { target.workload.replicas() };
+        self.note_size(&layout, replicas);
         let image = self.context.image.clone().or(self.is_dry_run.then(String::new));
         // A dead cluster tells no revision, but it has been at least as far as these.
         let earlier = restores
@@ -183,7 +200,9 @@ impl Operation for Restore {
             source,
             token: new_token(),
             seen_revision: earlier.fold(survey.revision(), i64::max),
-            was_ready: survey.0.iter().all(|visit| visit.is_ready),
+            was_ready: survey.0.iter().take(replicas).all(|visit| visit.is_ready),
+            replicas: Some(replicas),
+            saves_live_data: true,
             version,
             done: Done::default(),
         }))
@@ -246,14 +265,18 @@ impl Operation for Restore {
         let reclaim = if keep {
             "keep the old volumes, for a rollback"
         } else {
-            "put the reclaim policies back, which destroys the old data"
+            "put the reclaim policies back, which destroys the old data if all of it is saved"
         };
-        steps.extend([
-            Step::new("EtcdRestoreWorkloadSettled", "make the workload what it was", async move || {
-                swap.settle_workload().await
-            }),
-            Step::new("EtcdRestoreVolumesReclaimed", reclaim, async move || swap.reclaim_volumes(keep).await),
-        ]);
+        steps.push(Step::new("EtcdRestoreWorkloadSettled", "make the workload what it was", async move || {
+            swap.settle_workload().await
+        }));
+        if choices.saves_live_data && !keep {
+            let summary = "search the old volumes for what has not been saved";
+            steps.push(Step::new("EtcdRestoreVolumesInspected", summary, async move || {
+                swap.inspect_old_volumes().await
+            }));
+        }
+        steps.push(Step::new("EtcdRestoreVolumesReclaimed", reclaim, async move || swap.reclaim_volumes(keep).await));
         steps.extend(swap.closing_steps());
         steps
     }

@@ -1,10 +1,12 @@
 //! `etcd-rollback`: brings back what a restore has replaced, from wherever that restore stands.
 
+mod later;
+
 use futures::future::try_join_all;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 
 use super::history::{choices_in, no_restore};
-use super::layout::Layout;
+use super::layout::{Layout, Member};
 use super::restore::{self, new_token};
 use super::swap::{Choices, Context, Done, MEMBERS_STOPPED, Method, Source, Swap, WORKLOAD_RESTORED, Way};
 use super::volume::Volume;
@@ -36,12 +38,16 @@ impl Rollback {
     }
 
     async fn plan_swap(&self, record: &Record, restore: Choices) -> Result<Choices> {
-        let (database, old) = (self.database(), restore.done.outgoing.clone());
+        let database = self.database();
+        let mut old = restore.done.outgoing.clone();
+        let instead = match restore.saved_snapshot() {
+            Some(saved) => format!("It was saved first: to get it back, restore with spec.restore.snapshot: {saved}"),
+            None => "Only restore.keepOldVolumes keeps it.".into(),
+        };
+        database.refuse_later_restores(&self.request.id).await?;
         try_join_all(old.iter().map(|volume| database.require_volume(volume))).await.map_err(
             |failure| match failure.reason {
-                Reason::TargetChanged => {
-                    failure.context("the replaced data is gone").hint("Only restore.keepOldVolumes keeps it.")
-                }
+                Reason::TargetChanged => failure.context("the replaced data is gone").hint(instead),
                 _ => failure,
             },
         )?;
@@ -51,13 +57,12 @@ impl Rollback {
             None => database.find_workload().await?,
         };
         let target = database.target_of(workload).await?;
-        let layout = match restore.done.hold {
+        let mut layout = match restore.done.hold {
             Some(_) => restore.layout.clone(),
-            None => Layout::of(&target.workload, &target.sources, &target.configs)?,
+            None => database.layout_of(&target).await?,
         };
-        if old.iter().any(|volume| volume.member >= layout.members.len()) {
-            let shrunk = Reason::TargetChanged.refused("the cluster has fewer members than it had before the restore");
-            return Err(shrunk.hint(format!("Scale it to {} first.", restore.layout.members.len())));
+        for volume in &mut old {
+            volume.member = place_in(&mut layout, restore.layout.member(volume.member));
         }
 
         let has_hook =
@@ -73,7 +78,7 @@ impl Rollback {
         if way == Way::CopyThenStop {
             swap::refuse_other_users(database, &layout).await?;
             database.find_reconcilers(&target).await?;
-            seen_revision = seen_revision.max(database.survey(&target.contacts()?, &target.access).await?.revision());
+            seen_revision = seen_revision.max(database.survey(&layout.contacts(), &target.access).await?.revision());
         } else {
             spare = self.never_used(&restore).await?;
         }
@@ -83,7 +88,9 @@ impl Rollback {
             method: Method::AllMembers,
             token: new_token(),
             seen_revision,
+            saves_live_data: false,
             done: Done {
+                user: restore.done.user.filter(|_| restore.done.hold.is_some()),
                 incoming: if way == Way::Rebind { old.clone() } else { Vec::new() },
                 outgoing: spare,
                 hold: restore.done.hold.clone(),
@@ -115,6 +122,15 @@ impl Rollback {
         closed.await?;
         swap.remove_session_of(restore).await
     }
+}
+
+/// The index of a member that has had a volume. The cluster may have been scaled since, so it may have to be added.
+fn place_in(layout: &mut Layout, member: &Member) -> usize {
+    let found = layout.all().position(|known| known.claim == member.claim);
+    found.unwrap_or_else(|| {
+        layout.retired.push(member.clone());
+        layout.all().count() - 1
+    })
 }
 
 impl Operation for Rollback {
@@ -149,6 +165,8 @@ impl Operation for Rollback {
         };
 
         let mut steps = vec![Step::new("EtcdRollbackAccepted", "keep the restore from going on", async || {
+            // Until the target is held, another restore may come between two runs of this request.
+            self.database().refuse_later_restores(&self.request.id).await?;
             journal.hold_target().await
         })];
         steps.extend((way == Way::CopyThenStop).then(copy));

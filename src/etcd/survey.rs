@@ -8,10 +8,10 @@ use k8s_openapi::api::core::v1::Pod;
 
 use super::Database;
 use super::access::Access;
+use super::datadir::Peer;
 use super::layout::Contact;
 use super::member::{self, Answer, Trouble, within};
 use super::version::Version;
-use super::workload::Workload;
 use crate::failure::{Reason, Result};
 use crate::k8s;
 
@@ -47,6 +47,19 @@ impl Survey {
         self.0.iter().filter_map(|visit| visit.answer.as_ref().ok())
     }
 
+    pub fn client(&self) -> Option<Client> {
+        self.answers().next().map(|(client, _)| client.clone())
+    }
+
+    /// The voters that have ever started, as a member lists them even without quorum. Empty if no member tells.
+    pub async fn voters(&self) -> Vec<Peer> {
+        let Some(mut client) = self.client() else { return Vec::new() };
+        let list = within(PATIENCE, client.member_list()).await;
+        let members = list.iter().flat_map(|list| list.members());
+        let voters = members.filter(|member| !member.is_learner() && !member.name().is_empty());
+        voters.map(|member| Peer { name: member.name().into(), urls: member.peer_urls().into() }).collect()
+    }
+
     /// 0 if no member tells.
     pub fn revision(&self) -> i64 {
         self.answers().filter_map(|(_, status)| Some(status.header()?.revision())).max().unwrap_or(0)
@@ -68,31 +81,5 @@ impl Survey {
                 .hint("Run in the cluster, where NetworkPolicies must admit us. For TLS, set spec.credentialsSecret.")),
             _ => Ok(()),
         }
-    }
-
-    /// Stopping the etcd behind the API server would leave nothing with which to start it again.
-    pub async fn refuse_own_api_server(&self, workload: &Workload) -> Result<()> {
-        let Some((client, _)) = self.answers().next() else { return Ok(()) };
-        let (metadata, uid) = (&workload.object.metadata, k8s::uid_of(&workload.object));
-        let name = format!(
-            "{}/{}",
-            metadata.namespace.as_deref().unwrap_or_default(),
-            metadata.name.as_deref().unwrap_or_default()
-        );
-        let version = metadata.resource_version.as_ref().and_then(|version| version.parse::<i64>().ok());
-        for key in ["/registry", "/kubernetes.io"].map(|prefix| format!("{prefix}/statefulsets/{name}")) {
-            let options = etcd_client::GetOptions::new().with_serializable();
-            let found = within(PATIENCE, client.clone().get(key, Some(options))).await;
-            // An encrypted value hides the UID, but its revision is the object's version.
-            let is_ours = |row: &etcd_client::KeyValue| {
-                Some(row.mod_revision()) == version
-                    || row.value().windows(uid.len().max(1)).any(|it| it == uid.as_bytes())
-            };
-            if found.is_ok_and(|found| found.kvs().iter().any(is_ours)) {
-                let own = Reason::UnsupportedLayout.refused("this etcd is the store of the API server that we talk to");
-                return Err(own.hint("Restore it from outside this cluster, by your distribution's procedure."));
-            }
-        }
-        Ok(())
     }
 }

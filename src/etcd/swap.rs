@@ -3,24 +3,27 @@
 //! ```text
 //! stage | copy   new volumes are written and checked            the old cluster serves; a failure is undone
 //! hold           the workload is saved, KubeDB paused
-//! teardown       volumes are parked, the workload deleted
+//! teardown, save volumes are parked, the live data saved, the workload deleted
 //!                claims and pods are deleted                    downtime begins; from here, only on or a rollback
 //! start          the new volumes are bound, members started
 //! prove, regrow  each member shows the snapshot's key hash      downtime ends
+//! inspect        the old volumes are searched for unsaved data
 //! finish         the old volumes are let go                     the only step that destroys data
 //! ```
 
 mod copy;
 mod finish;
 mod hold;
+mod inspect;
 mod prove;
 mod regrow;
+mod save;
 mod session;
 mod stage;
 mod start;
 mod teardown;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
@@ -32,12 +35,15 @@ use kube::api::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
 pub use self::hold::refuse_leftovers;
+pub use self::save::STORE_PATIENCE;
+use self::save::Save;
 pub use self::stage::volume_size;
 pub use self::teardown::refuse_other_users;
 use super::Database;
 use super::access::Target;
 use super::datadir::Findings;
 use super::helper::pod::{Helper, Placement, Setup};
+use super::helper::user::User;
 use super::kubedb::Pause;
 use super::kubestash::Stashed;
 use super::layout::{Layout, Member};
@@ -70,6 +76,11 @@ pub struct Choices {
     pub seen_revision: i64,
     /// Whether the old members were all ready, and so can be expected to be again after a rollback.
     pub was_ready: bool,
+    /// The workload's `replicas` before the restore, which may be fewer than its members.
+    pub replicas: Option<usize>,
+    /// Not for a rollback, which keeps every volume, nor for a restore that a release without these steps has planned.
+    #[serde(default)]
+    pub saves_live_data: bool,
     pub version: Option<Version>,
     pub volume_size: Quantity,
     #[serde(flatten)]
@@ -80,6 +91,8 @@ pub struct Choices {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Done {
+    /// Whom etcd's image runs as, if the pod template does not say.
+    pub user: Option<User>,
     /// The volumes that the members are to start on.
     pub incoming: Vec<Volume>,
     pub findings: Option<Findings>,
@@ -90,6 +103,11 @@ pub struct Done {
     pub outgoing: Vec<Volume>,
     /// The members that have given the right hash.
     pub proven: BTreeSet<usize>,
+    pub save: Option<Save>,
+    /// Why the old volumes may hold something that no snapshot does.
+    pub unsaved: Option<String>,
+    #[serde(default)]
+    pub is_inspected: bool,
     pub released: bool,
     pub is_undone: bool,
 }
@@ -155,6 +173,27 @@ impl Choices {
         self.done.outgoing.iter().filter(|volume| !self.done.released && !volume.is_spare)
     }
 
+    /// Whether the member with this index had a pod before the restore.
+    fn was_running(&self, member: usize) -> bool {
+        member < self.layout.members.len() && self.replicas.is_none_or(|replicas| member < replicas)
+    }
+
+    pub fn saved_snapshot(&self) -> Option<&String> {
+        self.done.save.as_ref().filter(|save| save.revision.is_some()).map(|save| &save.name)
+    }
+
+    /// Why the old volumes must outlast the restore, whatever the document says.
+    fn reason_to_keep(&self) -> Option<&str> {
+        let started = if self.method == Method::SeedOnly { 1 } else { self.layout.members.len() };
+        if self.done.proven.len() < started {
+            Some("not every member could be proven to hold the snapshot's keys")
+        } else if !self.saves_live_data {
+            Some("an earlier release began this restore, and did not save the live data")
+        } else {
+            self.done.unsaved.as_deref()
+        }
+    }
+
     pub fn summary(&self) -> Summary {
         let summary = match &self.source {
             Source::S3 { object: s3::Object { path: snapshot, .. }, .. }
@@ -166,6 +205,13 @@ impl Choices {
             }
         };
         let mut summary = summary.fact("keptVolumes", self.kept().map(|volume| &volume.name).collect_vec());
+        if let Some(saved) = self.saved_snapshot() {
+            summary = summary.fact("savedSnapshot", saved);
+        }
+        if !self.layout.retired.is_empty() && !matches!(self.source, Source::OldVolumes { .. }) {
+            summary =
+                summary.fact("retiredMembers", self.layout.retired.iter().map(|it| &it.contact.pod).collect_vec());
+        }
         if let Some(Findings { proof, keys, .. }) = &self.done.findings {
             summary.message += &format!(": {keys} keys at revision {}", proof.revision);
             summary = summary.fact("keys", keys).fact("revision", proof.revision).fact("hash", proof.hash);
@@ -180,12 +226,14 @@ pub struct Context {
     /// For helper pods. Without one, they get the image that the restore was planned with.
     pub image: Option<String>,
     target: RefCell<Option<Rc<Target>>>,
+    /// Whether this run has saved the live data, or found the earlier save to be current.
+    has_saved: Cell<bool>,
 }
 
 impl Context {
     pub fn new(database: Database, image: Option<String>) -> Self {
         let image = image.or_else(|| database.cluster.own_pod.as_ref().and_then(k8s::OwnPod::image));
-        Self { database, image, target: RefCell::default() }
+        Self { database, image, target: RefCell::default(), has_saved: Cell::default() }
     }
 
     pub fn swap<'a>(&'a self, journal: &'a Journal<Choices>) -> Swap<'a> {
@@ -214,14 +262,23 @@ impl<'a> Swap<'a> {
             Step::new("EtcdRestoreVolumesParked", "set every volume to Retain", async move || {
                 self.park_volumes().await
             }),
+        ];
+        if choices.saves_live_data {
+            steps.push(Step::new(
+                "EtcdRestoreLiveDataSaved",
+                "save the live data to the repository",
+                async move || self.save_live_data().await,
+            ));
+        }
+        steps.extend([
             Step::new("EtcdRestorePetSetDeleted", "delete the workload, but not its pods", async move || {
                 self.delete_workload().await
             }),
             Step::new(MEMBERS_STOPPED, "delete all members' claims and pods at once", async move || {
                 self.stop_members().await
             }),
-        ];
-        steps.extend(choices.layout.members.iter().enumerate().skip(1).map(|(index, member)| {
+        ]);
+        steps.extend(choices.layout.all().enumerate().skip(1).map(|(index, member)| {
             let pod = &member.contact.pod;
             let summary = format!("wait until {pod} and its claim are gone");
             Step::new(format!("EtcdRestoreMembersDiscarded--{pod}"), summary, async move || {
@@ -278,7 +335,8 @@ impl<'a> Swap<'a> {
     fn setup<'b>(&self, workload: &'b Workload, member: usize, claim: &'b str, placement: Placement) -> Setup<'b> {
         let choices = self.choices();
         let image = self.context.image.as_ref().unwrap_or(&choices.image).clone();
-        Setup { image, workload, claim, sub_path: choices.layout.members[member].sub_path.clone(), placement }
+        let sub_path = choices.layout.member(member).sub_path.clone();
+        Setup { image, workload, claim, sub_path, placement, user: choices.done.user }
     }
 
     fn helper<'b>(&'b self, owner: &'b Request, role: &str, member: usize) -> Helper<'b> {
@@ -301,7 +359,7 @@ impl<'a> Swap<'a> {
     fn member_claim(&self, workload: &Workload, member: usize) -> PersistentVolumeClaim {
         let choices = self.choices();
         let ObjectMeta { labels, annotations, .. } = choices.layout.claim_template(workload).metadata;
-        let name = Some(choices.layout.members[member].claim.clone());
+        let name = Some(choices.layout.member(member).claim.clone());
         let mut claim = self.claim(workload, ObjectMeta { name, labels, annotations, ..ObjectMeta::default() });
         claim.labels_mut().extend(workload.spec.selector.match_labels.clone().unwrap_or_default());
         claim.annotations_mut().insert(k8s::MARK.into(), k8s::request_mark(&choices.owner));

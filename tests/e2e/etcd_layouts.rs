@@ -1,5 +1,7 @@
 //! The layouts that people run, alive and dead.
 
+use std::os::unix::fs::MetadataExt;
+
 use etcd_client::{AlarmAction, AlarmOptions, AlarmType};
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::ConfigMap;
@@ -10,7 +12,7 @@ use tokio::process::Command;
 use crate::lab::etcd::{Etcd, container, is_ready, ops};
 use crate::lab::kills::stop_in;
 use crate::lab::proxy::{Fault, Proxy};
-use crate::lab::{NODE, eventually, name, state, text};
+use crate::lab::{NODE, eventually, name, project, sh, state, text};
 
 #[tokio::test]
 async fn r19_r24_the_guides_layout_stays_one_cluster_as_each_pod_is_replaced() {
@@ -68,6 +70,40 @@ async fn kamajis_layout_with_mutual_tls_auth_and_ordered_pods() {
     etcd.lab.finish().await;
 }
 
+#[tokio::test]
+async fn files_belong_to_the_images_user_alone_after_a_restore_and_a_rollback() {
+    const IMAGE: &str = "lab.local/etcd-as-4321:3.6";
+    let root = tempfile::tempdir().unwrap();
+    let build =
+        r#"install -D "$(command -v etcd)" "$2/usr/local/bin/etcd" && chmod -R a+rX "$2" && "$0" image "$1" "$2""#;
+    let mut command = Command::new("sh");
+    sh(command
+        .args(["-c", build])
+        .arg(project("tests/lab/cluster"))
+        .arg(IMAGE)
+        .arg(root.path())
+        .env("IMAGE_USER", "4321"))
+    .await;
+    let unnamed_user = |workload: &mut Value| {
+        container(workload)["image"] = IMAGE.into();
+        workload["spec"]["template"]["spec"]["securityContext"] = json!({"runAsNonRoot": true});
+    };
+    let etcd = Etcd::start_with("image-user", "guide", 1, "3.6", unnamed_user).await;
+    let (good, damaged) = etcd.snapshot_and_damage().await;
+
+    let restore = etcd.restore("back", "keepOldVolumes: true");
+    for (run, keys) in [(restore.clone(), good), (restore.to("etcd-rollback"), damaged)] {
+        run.cli().await.succeeded();
+        etcd.assert_holds(&keys).await;
+        let folder = etcd.folder("etcd-data-etcd-0").await;
+        for path in ["member", "member/snap", "member/snap/db", "wal", "wal/0000000000000000-0000000000000000.wal"] {
+            let file = folder.join(path).metadata().unwrap();
+            assert_eq!((file.uid(), file.mode() & 0o077), (4321, 0), "{path}");
+        }
+    }
+    etcd.lab.finish().await;
+}
+
 /// With auth on, and the side file that the chart's own entrypoint would have written.
 pub async fn bitnami(name: &str) -> Etcd {
     let mut etcd = Etcd::start(name, "bitnami", 3).await;
@@ -98,7 +134,8 @@ async fn r22_r23_bitnamis_layout_with_a_rotated_password_and_a_hook_that_removes
         "back",
         "type: Restore, credentialsSecret: {name: as-it-was}, restore: {fullDBRepository: {name: backups}}",
     );
-    etcd.lab.run("etcd-restore", &restore).job().await.succeeded().says("is not the snapshot's");
+    let report = etcd.lab.run("etcd-restore", &restore).job().await.succeeded().says("is not the snapshot's");
+    assert_eq!(report.json["keptVolumes"], json!([]), "the chart's own files are no reason to keep a volume");
     etcd.password = Some("hunter2-first".into());
     etcd.assert_holds(&keys).await;
     let id = etcd.ask(1, async |client| client.status().await).await.header().unwrap().member_id();
@@ -165,7 +202,8 @@ async fn r23_five_members_that_are_dead_in_every_way() {
     etcd.assert_holds(&keys).await;
     assert!(second.json["revision"].as_i64() > first.json["revision"].as_i64().map(|revision| revision + 3));
     assert_eq!(lab.get("statefulsets", "etcd").await["spec"]["replicas"], 5);
-    etcd.assert_tidy(&Value::Null).await;
+    assert!(first.json["keptVolumes"].as_array().unwrap().len() >= 4, "a dead cluster cannot be saved");
+    etcd.assert_tidy(&first.json["keptVolumes"]).await;
     etcd.lab.finish().await;
 }
 
@@ -290,9 +328,12 @@ async fn an_api_server_and_its_informer_see_the_snapshot_without_a_restart() {
     assert!(server.try_wait().unwrap().is_none() && is_ready(&etcd.lab.get("pods", "etcd-0").await));
 
     // As if this etcd were the store of the API server that stepback talks to.
-    let uid = etcd.lab.get("statefulsets", "etcd").await["metadata"]["uid"].to_string();
     server.kill().await.unwrap();
-    etcd.put(&format!("/registry/statefulsets/{}/etcd", etcd.lab.namespace), &uid).await;
-    etcd.restore("again", "").cli().await.refused("UnsupportedLayout").says("the API server that we talk to");
+    let key = format!("/any/prefix/petsets/{}/etcd", etcd.lab.namespace);
+    let again = etcd.restore("again", "");
+    etcd.put(&key, "another cluster's object of the same name").await;
+    again.clone().option("dry-run", "true").cli().await.planned();
+    etcd.put(&key, &etcd.lab.get("statefulsets", "etcd").await["metadata"]["uid"].to_string()).await;
+    again.cli().await.refused("UnsupportedLayout").says("the API server that we talk to");
     etcd.lab.finish().await;
 }

@@ -1,5 +1,8 @@
 //! `etcd-restore` from S3, on a StatefulSet that reads its cluster from a ConfigMap.
 
+mod saving;
+mod size;
+
 use etcd_client::WatchOptions;
 use serde_json::{Value, json};
 
@@ -62,7 +65,12 @@ async fn r25_killed_in_every_step_it_finishes_and_wipes_once() {
             .iter()
             .all(|call| is_old(&call.body["preconditions"]["uid"]))
     );
-    assert_eq!(proxy.landed("POST", "/pods").len(), 1, "the snapshot is staged once");
+    let helpers = proxy.landed("POST", "/pods");
+    assert_eq!(
+        helpers.iter().filter(|call| name(&call.body).contains("-stage-")).count(),
+        1,
+        "the snapshot is staged once"
+    );
 
     let after = etcd.setup().await;
     assert_eq!(after.workload, before.workload);

@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
 
 use crate::lab::etcd::Etcd;
-use crate::lab::eventually;
 use crate::lab::kills::{kill_in_every_step, stop_in};
 use crate::lab::proxy::{Fault, Proxy};
+use crate::lab::{eventually, name};
 
 #[tokio::test]
 async fn once_the_old_volumes_have_gone_it_is_refused_and_a_rolled_back_restore_never_acts_again() {
@@ -25,8 +25,31 @@ async fn once_the_old_volumes_have_gone_it_is_refused_and_a_rolled_back_restore_
 
     let restore = etcd.restore("whole", "");
     restore.cli().await.succeeded();
-    restore.to("etcd-rollback").cli().await.refused("TargetChanged").says("keepOldVolumes");
+    restore.to("etcd-rollback").cli().await.refused("TargetChanged").says("the replaced data is gone");
     etcd.assert_holds(&good).await;
+    etcd.lab.finish().await;
+}
+
+#[tokio::test]
+async fn it_is_refused_past_a_later_restore_until_that_one_is_rolled_back() {
+    let etcd = Etcd::start("rollback-stale", "config-map", 1).await;
+    let lab = &etcd.lab;
+    let (_, damaged) = etcd.snapshot_and_damage().await;
+    let [january, june] = ["january", "june"].map(|id| etcd.restore(id, "keepOldVolumes: true"));
+    january.cli().await.succeeded();
+    june.cli().await.succeeded();
+    january.to("etcd-rollback").cli().await.refused("TargetChanged").says("by 'june'");
+
+    let records = lab.select("configmaps", "stepback.dev/operation=etcd-restore").await;
+    let mut record = records.into_iter().find(|record| name(record).contains("june")).unwrap();
+    lab.remove("configmaps", name(&record)).await;
+    january.to("etcd-rollback").cli().await.refused("TargetChanged").says("by 'june'");
+    record["metadata"].as_object_mut().unwrap().retain(|key, _| ["name", "labels", "annotations"].contains(&&**key));
+    lab.try_create("configmaps", record).await;
+
+    june.to("etcd-rollback").cli().await.succeeded();
+    january.to("etcd-rollback").cli().await.succeeded();
+    etcd.assert_holds(&damaged).await;
     etcd.lab.finish().await;
 }
 

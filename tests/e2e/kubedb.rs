@@ -74,10 +74,11 @@ async fn the_whole_procedure_from_kubestash_killed_in_every_step() {
     };
     let report = kill_in_every_step(&from_kubestash(etcd, "back", ""), &proxy, check).await;
 
-    let conditions = "Running EtcdRestoreVolumesParked EtcdRestorePetSetDeleted EtcdRestoreMembersStopped \
-        EtcdRestoreMembersDiscarded--etcd-1 EtcdRestoreMembersDiscarded EtcdRestoreSeedPVCWiped EtcdRestoreSessionCreated \
-        EtcdRestoreSnapshotApplied EtcdRestoreClusterStateSeeded EtcdRestorePetSetRestored EtcdRestoreSingleMemberHealthy \
-        EtcdRestoreWorkloadSettled EtcdRestoreVolumesReclaimed RestoreEtcdSnapshot Successful";
+    let conditions = "Running EtcdRestoreVolumesParked EtcdRestoreLiveDataSaved EtcdRestorePetSetDeleted \
+        EtcdRestoreMembersStopped EtcdRestoreMembersDiscarded--etcd-1 EtcdRestoreMembersDiscarded \
+        EtcdRestoreSeedPVCWiped EtcdRestoreSessionCreated EtcdRestoreSnapshotApplied EtcdRestoreClusterStateSeeded \
+        EtcdRestorePetSetRestored EtcdRestoreSingleMemberHealthy EtcdRestoreWorkloadSettled \
+        EtcdRestoreVolumesInspected EtcdRestoreVolumesReclaimed RestoreEtcdSnapshot Successful";
     assert_eq!(report.steps().join(" "), conditions);
     let [session] = &proxy.landed("POST", "/restoresessions")[..] else { panic!("not one RestoreSession") };
     assert_eq!(session.body["metadata"]["name"], "back-snapshot-restorer");
@@ -95,7 +96,12 @@ async fn the_whole_procedure_from_kubestash_killed_in_every_step() {
     etcd.await_ready().await;
     etcd.assert_holds(&keys).await;
     assert_eq!(etcd.setup().await.workload, before.workload);
-    etcd.assert_tidy(&Value::Null).await;
+    assert_eq!(
+        report.json["keptVolumes"].as_array().unwrap().len(),
+        etcd.size,
+        "only KubeStash writes to its repository"
+    );
+    etcd.assert_tidy(&report.json["keptVolumes"]).await;
     etcd.lab.clone().finish().await;
 }
 

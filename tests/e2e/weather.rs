@@ -230,19 +230,30 @@ async fn the_job_and_the_record_deleted_and_the_document_edited_in_the_middle_of
 async fn a_record_that_is_lost_between_two_runs_leaves_a_way_back() {
     let (etcd, good, _) = damaged("lost-record").await;
     let (lab, restore, old) = (&etcd.lab, etcd.restore("back", ""), etcd.folder("etcd-data-etcd-0").await);
-    let kubectl = async |script: &str| sh(Command::new("bash").args(["-ec", script]).env("NS", &lab.namespace)).await;
-    let lose_record_in = async |step| {
-        stop_in(&restore, step).await;
-        kubectl("kubectl -n $NS delete configmap -l stepback.dev/operation=etcd-restore").await;
-        restore.cli().await.refused("TargetHeld").says("its record is gone")
+    let kubectl = async |script: &str, label: &str| {
+        sh(Command::new("bash").args(["-ec", script]).env("NS", &lab.namespace).env("LABEL", label)).await
     };
-    lose_record_in("EtcdRestoreSnapshotStaged").await.says("It had only been staging");
-    kubectl("kubectl -n $NS delete pods,pvc,secrets -l stepback.dev/request").await;
+    // Gives the label that the refusal names.
+    let lose_record_in = async |step, advice| {
+        stop_in(&restore, step).await;
+        kubectl("kubectl -n $NS delete configmap -l stepback.dev/operation=etcd-restore", "").await;
+        let report = restore.cli().await.refused("TargetHeld").says("its record is gone").says(advice);
+        let label = regex::Regex::new(r"stepback.dev/request=\w+").unwrap();
+        label.find(text(&report.json["hint"])).unwrap().as_str().to_owned()
+    };
+    let anothers = json!({"name": "anothers", "labels": {"stepback.dev/request": "0123"}});
+    lab.apply_json(
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": anothers, "stringData": {"workload.json": "{}"}}),
+    )
+    .await;
+    let label = lose_record_in("EtcdRestoreSnapshotStaged", "It had only been staging").await;
+    kubectl("kubectl -n $NS delete pods,pvc,secrets -l $LABEL", &label).await;
 
-    lose_record_in("EtcdRestoreMembersDiscarded").await.says("A lost record");
+    let label = lose_record_in("EtcdRestoreMembersDiscarded", "A lost record").await;
     let docs = crate::lab::read("docs/failure-modes.md");
     let (_, script) = docs.split_once("## A lost record").unwrap().1.split_once("```sh\n").unwrap();
-    kubectl(script.split_once("```").unwrap().0).await;
+    kubectl(script.split_once("```").unwrap().0, &label).await;
+    assert!(lab.get("secrets", "anothers").await.is_object());
     etcd.restore("back", "").cli().await.succeeded();
     etcd.assert_holds(&good).await;
     assert!(old.join("member/snap/db").exists());

@@ -51,6 +51,14 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: stepback
 subjects: [{kind: ServiceAccount, name: stepback-etcd-restore, namespace: stepback}]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: stepback-etcd-restore-locations
+  labels: {velero.io/exclude-from-backup: "true"}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: stepback-etcd-snapshot-cluster}
+subjects: [{kind: ServiceAccount, name: stepback-etcd-restore, namespace: stepback}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding
 metadata:
   name: stepback-etcd-restore-kubedb

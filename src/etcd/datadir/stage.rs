@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufWriter, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{PermissionsExt, chown};
 use std::path::Path;
 
 use bytesize::ByteSize;
@@ -35,8 +35,8 @@ pub struct Order {
     /// The most bytes that the database may have, and what sets that limit.
     pub limit: Option<(u64, String)>,
     pub logins: Vec<Login>,
-    /// For when etcd's user is not known: any user may then read and write the files.
-    pub any_user: bool,
+    /// The uid that etcd runs as, for a helper that may be root.
+    pub owner: Option<u32>,
     /// Bitnami's older scripts read the member's id from a file.
     pub member_id_file: bool,
 }
@@ -192,12 +192,17 @@ fn create_folder(path: &Path, order: &Order) -> io::Result<()> {
     let Some(parent) = path.parent().filter(|_| !path.exists()) else { return Ok(()) };
     create_folder(parent, order)?;
     fs::create_dir(path)?;
-    fs::set_permissions(path, Permissions::from_mode(if order.any_user { 0o777 } else { 0o700 }))?;
+    make_private(path, 0o700, order)?;
     File::open(parent)?.sync_all()
 }
 
 fn create_file(path: &Path, order: &Order) -> io::Result<File> {
     let file = File::options().read(true).write(true).create(true).truncate(true).open(path)?;
-    file.set_permissions(Permissions::from_mode(if order.any_user { 0o666 } else { 0o600 }))?;
+    make_private(path, 0o600, order)?;
     Ok(file)
+}
+
+fn make_private(path: &Path, mode: u32, order: &Order) -> io::Result<()> {
+    fs::set_permissions(path, Permissions::from_mode(mode))?;
+    if order.owner.is_some() { chown(path, order.owner, None) } else { Ok(()) }
 }

@@ -8,13 +8,15 @@ use k8s_openapi::api::core::v1::{Affinity, Pod, Secret};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::api::{AttachParams, LogParams};
 use kube::{Api, ResourceExt};
+use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use super::user::{self, User};
 use super::{Action, COMMAND, Probe, TASK_FILE, TASK_FOLDER, Task, VOLUME};
 use crate::engine::{Meter, Request};
 use crate::etcd::Database;
-use crate::etcd::datadir::{Findings, Remains};
+use crate::etcd::datadir::Remains;
 use crate::etcd::volume::bytes_in;
 use crate::etcd::workload::Workload;
 use crate::failure::{Failure, Reason, Result, chain};
@@ -38,6 +40,8 @@ pub struct Setup<'a> {
     pub claim: &'a str,
     pub sub_path: Option<String>,
     pub placement: Placement,
+    /// Whom etcd runs as, if that is left to its image.
+    pub user: Option<User>,
 }
 
 /// The first pod of a new volume decides its node or zone, and so where its member can run.
@@ -49,18 +53,27 @@ pub enum Placement {
     Apart,
 }
 
-/// Whether the pod template says which user etcd runs as. If not, its image does, which we cannot see.
+/// Whether the pod template says which user etcd runs as. If not, its image does.
 pub fn knows_user(workload: &Workload) -> bool {
     let of_container = workload.container.security_context.as_ref().and_then(|context| context.run_as_user);
     of_container.or(workload.pod.security_context.as_ref().and_then(|context| context.run_as_user)).is_some()
 }
 
-/// An etcd with no user of its own may be root, on a volume that only root can write to.
-fn users(workload: &Workload) -> Vec<Option<i64>> {
-    let of_container = workload.container.security_context.as_ref().and_then(|context| context.run_as_non_root);
-    let is_non_root =
-        of_container.or(workload.pod.security_context.as_ref().and_then(|context| context.run_as_non_root));
-    if knows_user(workload) || is_non_root == Some(true) { vec![None] } else { vec![Some(0), None] }
+/// Whom a helper may run as, best first. `None` leaves it to the template, or else to our image.
+fn users(setup: &Setup) -> Vec<Option<User>> {
+    let Workload { pod, container, .. } = setup.workload;
+    let security = container.security_context.clone().unwrap_or_default();
+    let is_non_root = security.run_as_non_root.or(pod.security_context.as_ref().and_then(|it| it.run_as_non_root));
+    let has_capabilities = security.capabilities.is_none_or(|it| it.drop.is_none());
+    let root = (is_non_root != Some(true) && has_capabilities).then_some(User { uid: 0, gid: 0 });
+    match setup.user {
+        _ if knows_user(setup.workload) => vec![None],
+        // A new volume may be root's until an init container has handed it to etcd.
+        Some(user) if pod.init_containers.is_some() => root.into_iter().chain([user]).map(Some).collect(),
+        Some(user) => vec![Some(user)],
+        // Only a helper that reads is started without asking for the user.
+        None => root.into_iter().map(Some).chain([None]).collect(),
+    }
 }
 
 /// The page cache counts against the limit. With as much room as etcd has, neither our check nor etcd's first start has
@@ -91,10 +104,39 @@ impl Helper<'_> {
             Secret { metadata: k8s::own_metadata(&self.name, self.owner), data: Some(data), ..Secret::default() };
         k8s::create_own(&self.database.api(), &secret).await?;
 
-        // Admission or a quota may refuse what we would rather have.
+        let choices = itertools::iproduct!(users(setup), memory_limits(setup.workload));
+        self.create(choices.map(|(user, memory)| self.pod(setup, &task.action, user, memory))).await
+    }
+
+    /// Runs a container of etcd's image, and gives the user that it ran as.
+    pub async fn ask_for_user(&self, setup: &Setup<'_>) -> Result<User> {
+        let etcd = &setup.workload.container;
+        let pod = |memory| {
+            let mut pod = self.pod(setup, &Action::Stay, None, memory);
+            let mut copier = pod["spec"]["containers"][0].take();
+            copier["volumeMounts"] = json!([{"name": "shared", "mountPath": user::SHARED_FOLDER}]);
+            let mut asker = copier.clone();
+            copier["name"] = "copy".into();
+            copier["args"] = json!([COMMAND, Probe::CopySelf.word()]);
+            asker["image"] = json!(etcd.image);
+            asker["imagePullPolicy"] = json!(etcd.image_pull_policy);
+            asker["command"] = json!(user::COPY);
+            asker["args"] = json!([COMMAND, Probe::User.word()]);
+            pod["spec"]["initContainers"] = json!([copier]);
+            pod["spec"]["containers"] = json!([asker]);
+            pod["spec"]["volumes"] = json!([{"name": "shared", "emptyDir": {}}]);
+            pod
+        };
+        self.create(memory_limits(setup.workload).into_iter().map(pod)).await?;
+        self.await_start("our image and etcd's").await?;
+        self.result().await
+    }
+
+    /// Creates the first of these that is admitted. Admission or a quota may refuse what we would rather have.
+    async fn create(&self, pods: impl Iterator<Item = Value>) -> Result<()> {
         let mut created = Ok(());
-        for (user, memory) in itertools::iproduct!(users(setup.workload), memory_limits(setup.workload)) {
-            let pod = k8s::from_json("the helper pod", &self.pod(setup, task, user, memory))?;
+        for pod in pods {
+            let pod = k8s::from_json("the helper pod", &pod)?;
             created = k8s::create_own(&self.pods(), &pod).await.map(drop);
             if created.as_ref().err().is_none_or(|failure| failure.reason != Reason::ApiRejected) {
                 break;
@@ -104,19 +146,23 @@ impl Helper<'_> {
     }
 
     /// It runs as etcd does and where etcd may, but has none of its labels, so that no Service takes it for a member.
-    fn pod(&self, setup: &Setup, task: &Task, user: Option<i64>, memory: Option<Quantity>) -> Value {
+    fn pod(&self, setup: &Setup, action: &Action, user: Option<User>, memory: Option<Quantity>) -> Value {
         let (etcd, container) = (&setup.workload.pod, &setup.workload.container);
         let mut metadata = k8s::own_metadata(&self.name, self.owner);
         let no_mesh = [("sidecar.istio.io/inject", "false"), ("linkerd.io/inject", "disabled")];
         metadata.annotations.get_or_insert_default().extend(no_mesh.map(|(key, value)| (key.into(), value.into())));
         let mut security = container.security_context.clone().unwrap_or_default();
         security.read_only_root_filesystem = Some(true);
-        security.run_as_user = security.run_as_user.or(user);
+        if let Some(User { uid, gid }) = user {
+            security.run_as_user = Some(uid.into());
+            security.run_as_group = Some(gid.into());
+        }
         let limits = [("cpu", limit_of(setup.workload, "cpu")), ("memory", memory)];
         let limits: BTreeMap<_, _> = limits.into_iter().filter_map(|(name, limit)| Some((name, limit?))).collect();
         let own_pull_secrets =
             self.database.cluster.own_pod.iter().flat_map(|own| own.pull_secrets(&self.database.namespace));
-        let (stays, receives) = (matches!(task.action, Action::Stay), matches!(task.action, Action::Receive(_)));
+        let only_reads = matches!(action, Action::Stay | Action::Inspect { .. });
+        let receives = matches!(action, Action::Receive(_));
         json!({
             "metadata": metadata,
             "spec": {
@@ -146,12 +192,12 @@ impl Helper<'_> {
                     "terminationMessagePolicy": "FallbackToLogsOnError",
                     "volumeMounts": [
                         {"name": "task", "mountPath": TASK_FOLDER, "readOnly": true},
-                        {"name": "data", "mountPath": VOLUME, "subPath": setup.sub_path, "readOnly": stays},
+                        {"name": "data", "mountPath": VOLUME, "subPath": setup.sub_path, "readOnly": only_reads},
                     ],
                 }],
                 "volumes": [
                     {"name": "task", "secret": {"secretName": self.name}},
-                    {"name": "data", "persistentVolumeClaim": {"claimName": setup.claim, "readOnly": stays}},
+                    {"name": "data", "persistentVolumeClaim": {"claimName": setup.claim, "readOnly": only_reads}},
                 ],
             },
         })
@@ -175,7 +221,7 @@ impl Helper<'_> {
     }
 
     /// A helper that has failed is removed, so that the next attempt starts a new one.
-    pub async fn findings(&self) -> Result<Findings> {
+    pub async fn result<T: DeserializeOwned>(&self) -> Result<T> {
         let ended = self.until(|pod| {
             Ok(match k8s::has_ended(pod) {
                 true => Seen::Ready(result_of(pod)),
@@ -265,8 +311,10 @@ impl Helper<'_> {
     }
 }
 
-fn result_of(pod: &Pod) -> Result<Findings> {
-    let mut containers = pod.status.iter().flat_map(|status| &status.container_statuses).flatten();
+fn result_of<T: DeserializeOwned>(pod: &Pod) -> Result<T> {
+    // An init container has the last word only if it has failed, and the other has never run.
+    let statuses = pod.status.iter().flat_map(|status| [&status.container_statuses, &status.init_container_statuses]);
+    let mut containers = statuses.flatten().flatten();
     let ended = containers.find_map(|container| container.state.clone()?.terminated).unwrap_or_default();
     let message = ended.message.unwrap_or_default();
     serde_json::from_str(&message).unwrap_or_else(|_| {

@@ -6,6 +6,11 @@ const PEERS: &str = "etcd-0=http://etcd-0.etcd:2380,etcd-1=http://etcd-1.etcd:23
 
 /// The layout of a fixture, after `change` has edited its StatefulSet.
 fn layout(fixture: &str, change: impl Fn(&mut Value)) -> Result<Layout> {
+    let (workload, sources) = deployed(fixture, change)?;
+    Layout::of(&workload, &sources, &[])
+}
+
+fn deployed(fixture: &str, change: impl Fn(&mut Value)) -> Result<(Workload, Sources)> {
     let yaml =
         std::fs::read_to_string(format!("{}/tests/fixtures/etcd/{fixture}.yaml", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let mut objects = crate::yaml::documents(&yaml.replace("INITIAL_PEERS", PEERS).replace("REPLICAS", "3")).unwrap();
@@ -17,7 +22,7 @@ fn layout(fixture: &str, change: impl Fn(&mut Value)) -> Result<Layout> {
         config_maps.map(|it| (it["metadata"]["name"].as_str().unwrap().into(), serde_json::from_value(it).unwrap()));
     let sources = Sources { config_maps: config_maps.collect(), ..Sources::default() };
     let workload = Workload::new(serde_json::from_value(set).unwrap(), None)?;
-    Layout::of(&workload, &sources, &configs(&workload, &sources)?)
+    Ok((workload, sources))
 }
 
 fn container(set: &mut Value) -> &mut Value {
@@ -68,8 +73,55 @@ fn members_are_grown_only_where_they_can_be_told_to_join() {
 }
 
 #[test]
-fn a_cluster_that_is_scaled_to_zero_has_the_size_that_it_lists() {
-    assert_eq!(layout("guide", |set| set["spec"]["replicas"] = 0.into()).unwrap().members.len(), 3);
+fn every_member_that_is_listed_is_restored_and_every_other_with_a_pvc_is_retired() {
+    let one = "etcd-0=http://etcd-0.etcd:2380";
+    let by_url = "a=http://etcd-0.etcd.data.svc.cluster.local:2380,b=http://etcd-1.etcd.data.svc.cluster.local:2380";
+    // Replicas, the first ordinal, the initial cluster and the PVCs' endings. Then who is restored, and who retired.
+    let clusters = [
+        (3, 0, PEERS, "0 1 2", "0 1 2", ""),
+        (1, 0, PEERS, "0 1 2", "0 1 2", ""),
+        (1, 0, PEERS, "", "0 1 2", ""),
+        (0, 0, PEERS, "", "0 1 2", ""),
+        (1, 0, by_url, "", "0 1", ""),
+        (1, 0, one, "0 2 1", "0", "1 2"),
+        (1, 0, PEERS, "0 10 4", "0 1 2", "4 10"),
+        (5, 0, PEERS, "0 1 2 3 4", "0 1 2 3 4", ""),
+        (1, 1, PEERS, "0 1 2", "1 2", "0"),
+        (1, 0, one, "0 01 +1 1-0 backup", "0", ""),
+    ];
+    for (replicas, first, initial, pvcs, restored, retired) in clusters {
+        let (workload, sources) = deployed("guide", |set| {
+            set["spec"]["replicas"] = replicas.into();
+            set["spec"]["ordinals"] = json!({"start": first});
+            container(set)["args"].as_array_mut().unwrap().push(format!("--initial-cluster={initial}").into());
+        })
+        .unwrap();
+        let pvcs = pvcs.split_whitespace().map(|ending| format!("etcd-data-etcd-{ending}")).collect_vec();
+        let layout = Layout::of(&workload, &sources, &pvcs).unwrap();
+        let ordinals = |members: &[Member]| members.iter().map(|it| it.contact.pod.replace("etcd-", "")).join(" ");
+        assert_eq!([ordinals(&layout.members), ordinals(&layout.retired)], [restored, retired], "{replicas} {pvcs:?}");
+    }
+    for fixture in ["bitnami", "config-map", "operator"] {
+        assert_eq!(layout(fixture, |set| set["spec"]["replicas"] = 1.into()).unwrap().members.len(), 3, "{fixture}");
+    }
+}
+
+#[test]
+fn a_pvc_that_appears_after_the_plan_calls_for_a_new_plan() {
+    let (workload, sources) = deployed("guide", |_| {}).unwrap();
+    let planned = Layout::of(&workload, &sources, &[]).unwrap();
+    let grown = Layout::of(&workload, &sources, &["etcd-data-etcd-3".into()]).unwrap();
+    assert!(!planned.covers(&grown) && grown.covers(&planned));
+}
+
+#[test]
+fn members_that_run_elsewhere_are_refused_if_they_have_a_quorum_of_their_own() {
+    let (workload, sources) = deployed("guide", |_| {}).unwrap();
+    let check = |names: [&str; 3]| {
+        check_membership(&workload, &sources, &names.map(|name| Peer { name: name.into(), urls: Vec::new() }))
+    };
+    assert!(check(["etcd-0", "etcd-4", "far-0"]).is_ok());
+    assert!(check(["etcd-0", "far-0", "far-1"]).unwrap_err().message.contains("has far-0, far-1, which run elsewhere"));
 }
 
 #[test]
@@ -84,7 +136,14 @@ fn a_shell_that_only_starts_etcd_is_seen_through() {
 #[test]
 fn what_cannot_be_restored_safely_is_refused_by_name() {
     let by_address = |set: &mut Value| container(set)["env"][8]["value"] = "http://$(MY_POD_IP):2380".into();
+    let mounted_at = |fixture, path: &str| {
+        let mount = json!({"name": "log", "mountPath": path});
+        layout(fixture, |set| container(set)["volumeMounts"].as_array_mut().unwrap().push(mount.clone()))
+    };
     let refusals = [
+        (mounted_at("guide", "/data/wal"), "its write-ahead log is on the mount at /data/wal"),
+        (mounted_at("kamaji", "/var/run/etcd/member/wal"), "apart from its database"),
+        (with_flags("guide", &["--initial-cluster=etcd-0=http://a,x=http://x,y=http://y"]), "a second cluster"),
         (with_flags("guide", &["--data-dir=/tmp/etcd"]), "is not on a volume from volumeClaimTemplates"),
         (layout("guide", |set| set["spec"]["volumeClaimTemplates"] = json!([])), "is not on a volume from"),
         (with_flags("guide", &["--wal-dir=/data/../wal"]), "its --wal-dir is not on the volume"),

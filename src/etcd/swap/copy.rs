@@ -17,14 +17,16 @@ const READ: &str = "read";
 impl Swap<'_> {
     pub async fn copy_old_data(self) -> Result<()> {
         let choices = self.choices();
-        let Source::OldVolumes { volumes, .. } = &choices.source else { return Ok(()) };
+        let Source::OldVolumes { restore, volumes, .. } = &choices.source else { return Ok(()) };
         if choices.done.incoming.is_empty() {
             let target = self.target().await?;
+            tokio::try_join!(self.find_user(&target), self.remove_inspectors(restore, volumes))?;
             let remains =
                 try_join_all(volumes.iter().enumerate().map(|(index, volume)| self.look_into(&target, index, volume)))
                     .await?;
             let usable = remains.into_iter().enumerate().filter_map(|(index, remains)| Some((index, remains?)));
-            match usable.max_by_key(|(_, remains)| remains.index) {
+            // A member that was not running may be left over from an earlier cluster, whose log was longer.
+            match usable.max_by_key(|(index, remains)| (choices.was_running(volumes[*index].member), remains.index)) {
                 Some((best, remains)) => self.copy_from(&target, best, remains.size).await?,
                 None => {
                     self.database
@@ -39,7 +41,7 @@ impl Swap<'_> {
 
     async fn look_into(&self, target: &Target, index: usize, volume: &Volume) -> Result<Option<Remains>> {
         let choices = self.choices();
-        let (reader, member) = (self.helper(&choices.owner, READ, index), &choices.layout.members[volume.member]);
+        let (reader, member) = (self.helper(&choices.owner, READ, index), choices.layout.member(volume.member));
         self.database.park(volume).await?;
         self.database.bind(volume, self.claim(&target.workload, k8s::own_metadata(&reader.name, reader.owner))).await?;
         let setup = self.setup(&target.workload, volume.member, &reader.name, Placement::Anywhere);
@@ -67,7 +69,7 @@ impl Swap<'_> {
         let meter = self.database.progress().transfer("copying the old database", size * count as u64);
         let findings = try_join_all(receivers.iter().map(async |receiver| {
             reader.export_to(receiver, size, &meter).await?;
-            receiver.findings().await
+            receiver.result().await
         }));
         self.accept_staged(findings.await?).await
     }

@@ -4,7 +4,7 @@ use futures::future::try_join_all;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 
-use super::{Method, Source, Swap};
+use super::{Source, Swap};
 use crate::etcd::notes::{self, Note};
 use crate::etcd::repository::Repository;
 use crate::etcd::workload::OWNER_STOPPED;
@@ -12,13 +12,12 @@ use crate::failure::{Class, Result};
 use crate::k8s;
 
 impl Swap<'_> {
-    /// Destroys the old data, unless it is to be kept or a member that we started has not been proven.
+    /// Destroys the old data, unless it is to be kept or there is a reason to keep it.
     pub async fn reclaim_volumes(self, keep: bool) -> Result<()> {
         let choices = self.choices();
         try_join_all(choices.done.incoming.iter().map(|volume| self.database.unpark(volume))).await?;
-        let started = if choices.method == Method::SeedOnly { 1 } else { choices.layout.members.len() };
-        if choices.done.proven.len() < started {
-            self.database.progress().note("the old volumes are kept: check the keys, then run `stepback release`");
+        if let Some(why) = choices.reason_to_keep().filter(|_| choices.kept().next().is_some()) {
+            self.database.progress().note(format_args!("the old volumes are kept until `stepback release`: {why}"));
         } else if !keep {
             try_join_all(choices.done.outgoing.iter().map(|volume| self.database.let_go(volume))).await?;
             self.record(|done| done.released = true).await?;
@@ -59,12 +58,15 @@ impl Swap<'_> {
     pub(super) async fn note_in_repository(self) -> Result<()> {
         let noted = async {
             match self.database.repository().await? {
-                Repository::S3(snapshots) => snapshots.add_note(&self.note()).await,
+                Repository::S3(snapshots) => {
+                    self.database.refuse_velero_prefix(&snapshots).await?;
+                    snapshots.add_note(&self.note()).await
+                }
                 Repository::KubeStash(_) => Ok(()),
             }
         };
         match noted.await {
-            // Credentials may be read-only, and a rollback must not depend on the store at all.
+            // The repository may be read-only or in Velero's location, and a rollback must not depend on the store at all.
             Err(failure) if failure.class != Class::Temporary || self.note().rolled_back => {
                 let risk = "on a rebuilt cluster this request would run again, so take it out of Git";
                 self.database.progress().note(format_args!("not noted in the repository; {risk}: {failure}"));

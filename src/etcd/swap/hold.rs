@@ -33,16 +33,15 @@ pub fn changed_meanwhile(what: &str) -> Failure {
 pub async fn refuse_leftovers(database: &Database, request: &Request) -> Result<()> {
     let (secrets, claims) = (database.api::<Secret>(), database.api::<PersistentVolumeClaim>());
     let (saved, staged) = (own_name(database, request, SAVED), own_name(database, request, &format!("{STAGE}-0")));
+    let label = format!("{}={}", k8s::MARK, k8s::request_mark(request));
     let hint = match tokio::try_join!(secrets.get_metadata_opt(&saved), claims.get_metadata_opt(&staged))? {
         (None, None) => return Ok(()),
         (None, Some(_)) => format!(
-            "It had only been staging. Delete the pods, claims and Secrets with the label {}={}, and start it again.",
-            k8s::MARK,
-            k8s::request_mark(request)
+            "It had only been staging. Delete the pods, PVCs and Secrets with the label {label}, and start it again."
         ),
         (Some(_), _) => format!(
             "The Secret {saved} has the workload as it was, and volumes that it has replaced are on Retain. \
-             docs/failure-modes.md has the way back, under \"A lost record\"."
+             docs/failure-modes.md has the way back, under \"A lost record\", for the label {label}."
         ),
     };
     let lost = Reason::TargetHeld.refused(format!("'{}' has been started before, and its record is gone", request.id));
@@ -83,7 +82,7 @@ impl Swap<'_> {
     async fn save_target(&self) -> Result<()> {
         let (choices, database) = (self.choices(), self.database);
         let target = database.find_target().await?;
-        if Layout::of(&target.workload, &target.sources, &target.configs)? != choices.layout {
+        if !choices.layout.covers(&database.layout_of(&target).await?) {
             return Err(changed_meanwhile("the members, their names or their paths have changed"));
         }
         let (name, secrets) = (self.own_name(SAVED), database.api::<Secret>());
@@ -162,6 +161,7 @@ impl Swap<'_> {
             self.reinstate_workload().await?;
         }
         self.unstage().await?;
+        self.discard_unfinished_save().await;
         for volume in &self.choices().done.outgoing {
             self.database.unpark(volume).await?;
         }

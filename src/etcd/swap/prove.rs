@@ -32,7 +32,8 @@ impl Swap<'_> {
         if choices.done.findings.is_none() {
             // Old volumes that were not fit to be copied are not expected to boot either.
             let is_rebound = matches!(choices.source, Source::OldVolumes { way: Way::Rebind, .. });
-            let expected = choices.restored().iter().filter(|_| choices.was_ready && is_rebound);
+            let running = choices.restored().iter().take(choices.replicas.unwrap_or(usize::MAX));
+            let expected = running.filter(|_| choices.was_ready && is_rebound);
             return try_join_all(expected.map(|it| self.await_pod(&it.contact.pod, "be ready", is_ready)))
                 .await
                 .map(drop);

@@ -90,7 +90,7 @@ impl Swap<'_> {
             helper.start(&setup, &Task { action: Action::Examine, order: self.order(&target, 0) }).await?;
             helper.await_start(&format!("the claim {}", seed.claim)).await?;
             let findings = helper
-                .findings()
+                .result()
                 .await
                 .map_err(|failure| failure.context(format!("the RestoreSession {name} succeeded, but")).hint(retry))?;
             self.check_logins(&target, &findings)?;

@@ -16,10 +16,11 @@ use crate::etcd::helper::{Action, Task};
 use crate::etcd::layout::Layout;
 use crate::etcd::volume::{Volume, bytes_in, requested};
 use crate::etcd::workload::Workload;
-use crate::failure::{Reason, Result};
+use crate::failure::{Class, Reason, Result};
 use crate::k8s;
 
 pub const STAGE: &str = "stage";
+const ASK_USER: &str = "user";
 /// What etcd needs beside its database: two log files of 64 MB. A very small volume is asked for a quarter of itself.
 const LOG_BYTES: u64 = 128 << 20;
 
@@ -39,6 +40,7 @@ impl Swap<'_> {
             return Ok(());
         };
         let (target, snapshots) = tokio::try_join!(self.target(), self.database.s3_repository())?;
+        self.find_user(&target).await?;
         let link = snapshots.bucket.link(object, 2 * self.database.settings.timeout).await?;
         let room = bytes_in(&choices.volume_size)
             .map(|size| (size - LOG_BYTES.min(size / 4), "room on a member's volume".into()));
@@ -60,12 +62,32 @@ impl Swap<'_> {
                 &Task { action: Action::Download(link.clone().into()), order },
             )
             .await?;
-            helper.findings().await
+            helper.result::<Findings>().await
         };
         let findings = try_join_all((0..choices.restored().len()).map(stage)).await;
         let findings = findings.map_err(|failure| failure.context(snapshots.bucket.url(&object.path)))?;
         self.check_logins(&target, &findings[0])?;
         self.accept_staged(findings).await
+    }
+
+    /// The files must be etcd's alone, so a helper has to know whom etcd runs as.
+    pub(super) async fn find_user(&self, target: &Target) -> Result<()> {
+        if knows_user(&target.workload) {
+            return Ok(());
+        }
+        let choices = self.choices();
+        let helper = self.helper(&choices.owner, ASK_USER, 0);
+        if choices.done.user.is_none() {
+            let user = helper.ask_for_user(&self.setup(&target.workload, 0, "", Placement::Anywhere)).await;
+            let user = user.map_err(|failure| match failure.reason {
+                Reason::StagingFailed if failure.class != Class::Temporary => failure
+                    .context("asking etcd's image for its user")
+                    .hint("Check --image, or set runAsUser in the pod template."),
+                _ => failure,
+            })?;
+            self.record(|done| done.user = Some(user)).await?;
+        }
+        helper.remove().await
     }
 
     pub(super) fn order(&self, target: &Target, member: usize) -> Order {
@@ -77,7 +99,7 @@ impl Swap<'_> {
             member,
             seen_revision: choices.seen_revision,
             logins: target.access.logins.clone(),
-            any_user: !knows_user(&target.workload),
+            owner: choices.done.user.map(|user| user.uid),
             member_id_file: choices.layout.is_bitnami,
             ..Order::default()
         }
@@ -163,6 +185,7 @@ impl Swap<'_> {
     /// Takes back the staging, however far it had got.
     pub(super) async fn unstage(&self) -> Result<()> {
         let (choices, database) = (self.choices(), self.database);
+        self.helper(&choices.owner, ASK_USER, 0).remove().await?;
         try_join_all((0..choices.restored().len()).map(async |member| {
             let helper = self.helper(&choices.owner, STAGE, member);
             // Recorded, because nothing else leads to the volume once its claim is gone, and its class may retain it.

@@ -29,7 +29,7 @@ impl Swap<'_> {
         let choices = self.choices();
         let bound = choices
             .starting_on()
-            .map(|volume| self.database.await_bound(&choices.layout.members[volume.member].claim, volume));
+            .map(|volume| self.database.await_bound(&choices.layout.member(volume.member).claim, volume));
         try_join_all(bound).await.map(drop)
     }
 

@@ -18,13 +18,13 @@ const GRACE_SECONDS: u32 = 1;
 
 /// The members' pods, and all others that keep the members' claims from going.
 async fn users_of_claims(database: &Database, layout: &Layout) -> Result<Vec<Pod>> {
-    let uses_claim = |pod: &Pod| k8s::claims_of(pod).any(|claim| layout.members.iter().any(|it| it.claim == *claim));
+    let uses_claim = |pod: &Pod| k8s::claims_of(pod).any(|claim| layout.all().any(|it| it.claim == *claim));
     let pods = database.api::<Pod>().list(&ListParams::default()).await?;
     Ok(pods.into_iter().filter(|pod| uses_claim(pod) || is_member(pod, layout)).collect())
 }
 
 fn is_member(pod: &Pod, layout: &Layout) -> bool {
-    layout.members.iter().any(|member| member.contact.pod == pod.name_any())
+    layout.all().any(|member| member.contact.pod == pod.name_any())
 }
 
 fn is_ours_to_delete(pod: &Pod, layout: &Layout) -> bool {
@@ -61,7 +61,7 @@ impl Swap<'_> {
     /// Records and parks the volume of each claim that the members have now, and gives those claims.
     async fn secure_claims(&self) -> Result<Vec<PersistentVolumeClaim>> {
         let (choices, database) = (self.choices(), self.database);
-        let found = try_join_all(choices.layout.members.iter().enumerate().map(async |(index, member)| {
+        let found = try_join_all(choices.layout.all().enumerate().map(async |(index, member)| {
             let Some(claim) = database.api::<PersistentVolumeClaim>().get_opt(&member.claim).await? else {
                 return Ok(None);
             };
@@ -105,8 +105,8 @@ impl Swap<'_> {
     async fn check_revision(&self) -> Result<()> {
         let (choices, target) = (self.choices(), self.target().await?);
         let Some(findings) = &choices.done.findings else { return Ok(()) };
-        let contacts: Vec<_> = choices.layout.members.iter().map(|member| member.contact.clone()).collect();
-        if self.database.survey(&contacts, &target.access).await?.revision() >= findings.proof.revision {
+        if self.database.survey(&choices.layout.contacts(), &target.access).await?.revision() >= findings.proof.revision
+        {
             return Err(changed_meanwhile("the cluster's revision has passed the staged one"));
         }
         Ok(())
@@ -121,6 +121,7 @@ impl Swap<'_> {
     /// Claims go first: each stays for as long as its pod does, and is then gone at once.
     pub(super) async fn stop_members(self) -> Result<()> {
         let (choices, database) = (self.choices(), self.database);
+        self.save_live_data().await?;
         self.guard().await?;
         let (claims, pods) = tokio::try_join!(self.secure_claims(), users_of_claims(database, &choices.layout))?;
         try_join_all(claims.iter().map(async |claim| {
@@ -142,7 +143,8 @@ impl Swap<'_> {
     }
 
     pub(super) async fn await_discarded(self, member: usize) -> Result<()> {
-        let member = &self.choices().layout.members[member];
+        let choices = self.choices();
+        let member = choices.layout.member(member);
         self.await_gone::<Pod>("the pod", &member.contact.pod).await?;
         self.await_gone::<PersistentVolumeClaim>("the claim", &member.claim).await
     }
