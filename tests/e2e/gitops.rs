@@ -19,7 +19,7 @@ use crate::lab::{Lab, controller, eventually, name, read, sh, text};
 const SKIP: &str = "argocd.argoproj.io/skip-reconcile";
 
 /// Does the source-controller's part: serves the checkout as the GitRepository that is named after the test.
-async fn push(lab: &Lab, checkout: &Checkout) {
+pub async fn push(lab: &Lab, checkout: &Checkout) {
     let tarball = tempfile::NamedTempFile::new().unwrap();
     sh(Command::new("tar").arg("-C").arg(checkout.path("")).arg("-czf").arg(tarball.path()).arg(".")).await;
     let bytes = std::fs::read(tarball).unwrap();
