@@ -42,6 +42,7 @@ metadata:
 rules:
   - {apiGroups: [velero.io], resources: [backups], verbs: [get, list, watch, create]}
   - {apiGroups: [velero.io], resources: [deletebackuprequests], verbs: [get, list, watch, create, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
 ---
 # In the application's namespace. Cluster-wide only if a group includes cluster-scoped resources.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -62,6 +63,9 @@ metadata:
   labels: {velero.io/exclude-from-backup: "true"}
 rules:
   - {apiGroups: [apiextensions.k8s.io], resources: [customresourcedefinitions], verbs: [get]}
+  - {apiGroups: [""], resources: [persistentvolumes], verbs: [get]}
+  - {apiGroups: [snapshot.storage.k8s.io], resources: [volumesnapshotclasses], verbs: [list]}
+  - {apiGroups: [ramendr.openshift.io], resources: [volumereplicationgroups], verbs: [list]}
 ---
 # In Velero's namespace.
 apiVersion: rbac.authorization.k8s.io/v1
