@@ -13,7 +13,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::is_status;
+use super::{Values, is_status};
 use crate::engine::Request;
 use crate::failure::{Reason, Result};
 use crate::names;
@@ -151,7 +151,10 @@ pub fn uid_of(object: &impl Resource) -> String {
 
 /// Reads part of a dynamic object, or builds a typed one from JSON.
 pub fn from_json<T: DeserializeOwned>(what: &str, value: &Value) -> Result<T> {
-    T::deserialize(value).map_err(|error| Reason::UnreadableData.failed(format!("{what} is not as expected: {error}")))
+    T::deserialize(value).map_err(|error| {
+        let why = Values::of([value]).redact(&error.to_string());
+        Reason::UnreadableData.failed(format!("{what} is not as expected: {why}"))
+    })
 }
 
 /// A Secret's values. It is not `Debug`, so that it cannot reach a log.

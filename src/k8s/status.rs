@@ -3,9 +3,17 @@
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use serde_json::Value;
 
+use super::Values;
+
 /// The conditions in an untyped `status`.
 pub fn conditions(status: &Value) -> impl Iterator<Item = &Value> {
     status["conditions"].as_array().into_iter().flatten()
+}
+
+/// A message in an object's status, which may quote its spec, as when a controller passes on a rejection.
+pub fn redacted_for(object: &Value, message: &str) -> String {
+    let fields = object.as_object().into_iter().flatten().filter(|(key, _)| *key != "status");
+    Values::of([&fields.map(|(key, field)| (key.clone(), field.clone())).collect()]).redact(message)
 }
 
 pub fn pod_phase(pod: &Pod) -> &str {
@@ -44,7 +52,15 @@ pub fn pod_state(pod: &Pod) -> String {
         status.conditions.into_iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False");
     let cause = unscheduled.map(|condition| (condition.reason, condition.message)).or_else(|| waiting.next());
     match cause.unwrap_or((status.reason.or(status.phase), status.message)) {
-        (Some(reason), Some(message)) => format!("{reason}: {message}"),
+        (Some(reason), Some(message)) => {
+            format!("{reason}: {}", Values::of(&commands_and_environment(pod)).redact(&message))
+        }
         (reason, message) => reason.or(message).unwrap_or_else(|| "Pending".into()),
     }
+}
+
+/// Where a pod holds secrets. Its images and volumes are left to the message, which is often about them.
+fn commands_and_environment(pod: &Pod) -> Vec<Value> {
+    let containers = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers));
+    containers.map(|container| serde_json::json!([container.command, container.args, container.env])).collect()
 }
