@@ -77,6 +77,12 @@ pub trait Operation {
     }
 }
 
+/// A user's text as one word of a command that a hint prints.
+pub fn quoted(text: &str) -> std::borrow::Cow<'_, str> {
+    // Only a NUL cannot be quoted, and no option holds one.
+    shlex::try_quote(text).unwrap_or_default()
+}
+
 pub enum Plan<C> {
     Run(C),
     /// There is no record, but something that outlived it shows that the request has finished.

@@ -13,6 +13,7 @@ use tracing::{info, warn};
 
 use super::{
     Journal, Lock, Operation, Phase, Plan, Record, Request, Step, StepRecord, StepState, Store, Summary, Supervisor,
+    quoted,
 };
 use crate::failure::{Class, Failure, Reason, Result};
 use crate::retry::patiently;
@@ -143,7 +144,11 @@ impl<L: Lock> Runner<L> {
     }
 
     async fn perform_locked<O: Operation>(&self, operation: &O) -> Result<Ending> {
-        self.supervisor.run("tidying", async || operation.tidy_up_after_others().await).await?;
+        match self.supervisor.run("tidying", async || operation.tidy_up_after_others().await).await {
+            // A command has run, so this is no refusal that has changed nothing.
+            Err(failure) if failure.reason == Reason::HookFailed => return Ok(failure.into()),
+            tidied => tidied?,
+        }
         let journal = match self.supervisor.run("checks", async || self.open(operation).await).await? {
             Ok(journal) => journal,
             Err(ending) => return Ok(ending),
@@ -184,7 +189,8 @@ impl<L: Lock> Runner<L> {
             let Request { operation, id, target, .. } = holder.request;
             let refusal =
                 Reason::TargetHeld.refused(format!("the unfinished {operation} request '{id}' holds {target}"));
-            return Err(refusal.hint(format!("`stepback status --request-id '{id}'` says how to finish it.")));
+            let status = format!("stepback status --request-id={}", quoted(&id));
+            return Err(refusal.hint(format!("Start that request again to finish it. `{status}` shows where it is.")));
         }
         let (record, choices) = match unfinished {
             Some(unfinished) => unfinished,

@@ -1,9 +1,11 @@
 //! Conditions over an object's fields, as in Ramen's check hooks: `{$.spec.replicas} == {$.status.readyReplicas}`.
 //!
 //! kubectl's `{.status.phase}=Running` is one too. A comparison with a field that is missing is false, and one with a
-//! path to several fields must hold for each.
+//! path to several fields must hold for each. So is one of values whose order is not certain.
 
-use std::borrow::Cow;
+mod order;
+mod path;
+
 use std::cmp::Ordering;
 
 use itertools::Itertools;
@@ -11,18 +13,21 @@ use jsonpath_rust::JsonPath;
 use serde::Serialize;
 use serde_json::Value;
 
+use self::order::{are_equal, order, text};
+
 const MAX_BYTES: usize = 2000;
 const MAX_DEPTH: usize = 20;
 /// Longer ones first, so that none is taken for the start of another.
-const OPERATORS: [(&str, &[Ordering]); 7] = [
-    ("==", &[Ordering::Equal]),
-    ("!=", &[Ordering::Less, Ordering::Greater]),
-    ("<=", &[Ordering::Less, Ordering::Equal]),
-    (">=", &[Ordering::Greater, Ordering::Equal]),
-    ("=", &[Ordering::Equal]),
-    ("<", &[Ordering::Less]),
-    (">", &[Ordering::Greater]),
+const OPERATORS: [(&str, Operator); 7] = [
+    ("==", Operator::Equal),
+    ("!=", Operator::Unequal),
+    ("<=", Operator::Ordered(&[Ordering::Less, Ordering::Equal])),
+    (">=", Operator::Ordered(&[Ordering::Greater, Ordering::Equal])),
+    ("=", Operator::Equal),
+    ("<", Operator::Ordered(&[Ordering::Less])),
+    (">", Operator::Ordered(&[Ordering::Greater])),
 ];
+const NO_ORDER: &str = "the two sides have no certain order: write a version as in v1.10, and a fraction as in 25e-2";
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Expression {
@@ -35,9 +40,16 @@ pub struct Expression {
 enum Node {
     Any(Vec<Node>),
     All(Vec<Node>),
-    Compare(Operand, &'static [Ordering], Operand),
+    Compare(Operand, Operator, Operand),
     /// It exists, and is not false.
     Holds(Operand),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Operator {
+    Equal,
+    Unequal,
+    Ordered(&'static [Ordering]),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -53,7 +65,6 @@ impl Expression {
         }
         let mut parser = Parser { rest: text };
         let root = parser.any(0).and_then(|root| match parser.rest.trim() {
-            "" if root.paths().is_empty() => Err("names no field".into()),
             "" => Ok(root),
             rest => Err(format!("goes on with '{rest}'")),
         });
@@ -66,17 +77,30 @@ impl Expression {
         if self.root.holds(object) {
             return Ok(());
         }
-        let show = |path: &&String| {
-            let found = fields(path, object);
-            let shown: String = match found[..] {
-                [] => "missing".into(),
-                // A Secret's values must not reach the log.
-                _ if object["kind"] == "Secret" => "set".into(),
-                _ => found.into_iter().map(text).join(" ").chars().take(80).collect(),
-            };
-            format!("{path} is {shown}")
-        };
-        Err(self.root.paths().iter().map(show).collect::<Vec<_>>().join(", "))
+        let terms = self.root.terms();
+        let paths = terms.iter().flat_map(|term| term.paths()).unique();
+        let found = paths.map(|path| format!("{path} is {}", shown(path, object))).join(", ");
+        Err(if terms.iter().any(|term| term.lacks_order(object)) { format!("{found}; {NO_ORDER}") } else { found })
+    }
+}
+
+/// Any other text may be a password, and must not reach the log.
+fn shown(path: &str, object: &Value) -> String {
+    let found = fields(path, object);
+    let is_public = path.starts_with("$.status.")
+        || path.starts_with("$.metadata.labels")
+        || path.contains(".resources.")
+        || (object["kind"] == "ConfigMap" && found.len() == 1);
+    let is_word = |text: &str| text.len() <= 40 && text.chars().all(|it| it.is_alphanumeric() || "+-._:".contains(it));
+    let may_show = |value: &&Value| match value {
+        _ if object["kind"] == "Secret" => false,
+        Value::String(text) => is_public && is_word(text),
+        other => other.is_number() || other.is_boolean(),
+    };
+    match found[..] {
+        [] => "missing".into(),
+        _ if found.iter().all(may_show) => found.into_iter().map(text).join(" ").chars().take(80).collect(),
+        _ => "set".into(),
     }
 }
 
@@ -86,36 +110,62 @@ impl Node {
             Self::Any(nodes) => nodes.iter().any(|node| node.holds(object)),
             Self::All(nodes) => nodes.iter().all(|node| node.holds(object)),
             Self::Holds(operand) => operand.each(object, |value| !text(value).eq_ignore_ascii_case("false")),
-            Self::Compare(left, accepted, right) => {
-                left.each(object, |left| right.each(object, |right| accepted.contains(&compare(left, right))))
+            Self::Compare(left, operator, right) => {
+                left.each(object, |left| right.each(object, |right| operator.accepts(left, right)))
             }
         }
     }
 
+    fn lacks_order(&self, object: &Value) -> bool {
+        let Self::Compare(left, Operator::Ordered(_), right) = self else { return false };
+        let mut pairs = left.values(object).into_iter().cartesian_product(right.values(object));
+        pairs.any(|(left, right)| order(left, right).is_none())
+    }
+
+    /// What `&&` and `||` join.
+    fn terms(&self) -> Vec<&Self> {
+        match self {
+            Self::Any(nodes) | Self::All(nodes) => nodes.iter().flat_map(Self::terms).collect(),
+            term => vec![term],
+        }
+    }
+
+    /// Of a term.
     fn paths(&self) -> Vec<&String> {
         let operands = match self {
-            Self::Any(nodes) | Self::All(nodes) => return nodes.iter().flat_map(Self::paths).collect(),
+            Self::Any(_) | Self::All(_) => Vec::new(),
             Self::Compare(left, _, right) => vec![left, right],
             Self::Holds(operand) => vec![operand],
         };
         operands.into_iter().filter_map(|it| if let Operand::Path(path) = it { Some(path) } else { None }).collect()
     }
-}
 
-/// As numbers if both read so, and with `True` the same as `true`. The texts `1.1` and `1.10` are versions, and differ.
-fn compare(left: &Value, right: &Value) -> Ordering {
-    let (is_text, left, right) = (left.is_string() && right.is_string(), text(left), text(right));
-    match (left.parse::<f64>(), right.parse::<f64>()) {
-        (Ok(one), Ok(other)) if one != other || !is_text => one.total_cmp(&other),
-        _ if ["true", "false"].iter().any(|it| left.eq_ignore_ascii_case(it) && right.eq_ignore_ascii_case(it)) => {
-            Ordering::Equal
+    /// Refuses a term that would always hold, or never.
+    fn checked(self) -> Result<Self, String> {
+        if self.paths().is_empty() {
+            return Err("has a part that names no field".into());
         }
-        _ => left.cmp(&right),
+        if let Self::Compare(left, Operator::Ordered(_), right) = &self {
+            for side in [left, right] {
+                if let Operand::Literal(value) = side
+                    && order(value, value).is_none()
+                {
+                    return Err(format!("orders by {value}, which is no number, quantity, version, time or duration"));
+                }
+            }
+        }
+        Ok(self)
     }
 }
 
-fn text(value: &Value) -> Cow<'_, str> {
-    value.as_str().map_or_else(|| value.to_string().into(), Cow::from)
+impl Operator {
+    fn accepts(self, left: &Value, right: &Value) -> bool {
+        match self {
+            Self::Equal => are_equal(left, right),
+            Self::Unequal => !are_equal(left, right),
+            Self::Ordered(accepted) => order(left, right).is_some_and(|order| accepted.contains(&order)),
+        }
+    }
 }
 
 fn fields<'a>(path: &str, object: &'a Value) -> Vec<&'a Value> {
@@ -123,12 +173,16 @@ fn fields<'a>(path: &str, object: &'a Value) -> Vec<&'a Value> {
 }
 
 impl Operand {
-    /// Whether it has a value, and all its values pass.
-    fn each(&self, object: &Value, passes: impl Fn(&Value) -> bool) -> bool {
-        let values = match self {
+    fn values<'a>(&'a self, object: &'a Value) -> Vec<&'a Value> {
+        match self {
             Self::Literal(value) => vec![value],
             Self::Path(path) => fields(path, object),
-        };
+        }
+    }
+
+    /// Whether it has a value, and all its values pass.
+    fn each(&self, object: &Value, passes: impl Fn(&Value) -> bool) -> bool {
+        let values = self.values(object);
         !values.is_empty() && values.into_iter().all(passes)
     }
 }
@@ -161,30 +215,37 @@ impl Parser<'_> {
                 if depth < MAX_DEPTH { self.any(depth + 1)? } else { return Err("is nested too deeply".into()) };
             return if self.eat(")") { Ok(inner) } else { Err("lacks a ')'".into()) };
         }
-        let left = self.operand()?;
-        match OPERATORS.iter().find(|(operator, _)| self.eat(operator)) {
-            Some((_, accepted)) => Ok(Node::Compare(left, accepted, self.operand()?)),
-            None => Ok(Node::Holds(left)),
+        let left = self.operand(true)?;
+        match OPERATORS.iter().find(|(sign, _)| self.eat(sign)) {
+            Some((_, operator)) => Node::Compare(left, *operator, self.operand(false)?).checked(),
+            None => Node::Holds(left).checked(),
         }
     }
 
-    fn operand(&mut self) -> Result<Operand, String> {
+    fn operand(&mut self, is_first: bool) -> Result<Operand, String> {
         let rest = self.rest.trim_start();
         let closer = [('{', '}'), ('"', '"'), ('\'', '\'')].into_iter().find(|(opener, _)| rest.starts_with(*opener));
         let text;
         (text, self.rest) = match closer {
             Some((_, closer)) => rest[1..].split_once(closer).ok_or(format!("lacks a {closer}"))?,
-            None => {
-                rest.split_at(rest.find(|c: char| c.is_whitespace() || "()&|=!<>".contains(c)).unwrap_or(rest.len()))
-            }
+            None => rest.split_at(path::length_until(rest, |it| it.is_whitespace() || "()&|=!<>".contains(it))),
         };
-        match text.trim() {
+        let text = text.trim();
+        let is_quoted = rest.starts_with(['"', '\'']);
+        // The shell's quotes, as in kubectl wait --for=jsonpath='{.status.phase}'=Running.
+        let in_braces = text.strip_prefix('{').and_then(|text| text.strip_suffix('}')).map(str::trim);
+        if let Some(path) = in_braces.filter(|path| path::is_plainly_one(path)) {
+            return path::standard(path).map(Operand::Path);
+        }
+        let is_dotted = text.starts_with(char::is_alphabetic) && text.contains(['.', '[']);
+        let is_path = !is_quoted && (path::is_plainly_one(text) || (is_first && is_dotted));
+        match text {
             "" if closer.is_none() => Err("lacks a value".into()),
-            path if rest.starts_with('{') && path.starts_with(['$', '.']) => {
-                let path = format!("${}", path.trim_start_matches('$'));
-                let is_valid = path.matches(['(', '[']).count() < MAX_DEPTH && Value::Null.query(&path).is_ok();
-                if is_valid { Ok(Operand::Path(path)) } else { Err(format!("has {path}, which is not a JSONPath")) }
+            // It may as well be a host, such as status.example.com.
+            _ if is_path && !is_first && closer.is_none() && is_dotted => {
+                Err(format!("must say whether it means the field {{.{text}}} or the text '{text}'"))
             }
+            _ if is_path => path::standard(text).map(Operand::Path),
             literal => Ok(Operand::Literal(literal.trim_matches(['"', '\'']).into())),
         }
     }
@@ -228,10 +289,32 @@ mod tests {
     }
 
     #[test]
+    fn an_order_that_would_take_a_guess_opens_nothing_and_says_so() {
+        let object = json!({"status": {"size": "9Gi", "version": "1.9"}});
+        let check = |text| Expression::parse(text).unwrap().check(&object);
+        assert_eq!(check("{.status.size} >= 10Gi").unwrap_err(), "$.status.size is 9Gi");
+        for text in ["{.status.version} >= 1.10", "{.status.version} < 1.10"] {
+            assert_eq!(check(text).unwrap_err(), format!("$.status.version is 1.9; {NO_ORDER}"));
+        }
+        assert_eq!(["{.status.size} < 10Gi", "{.status.version} < v1.10"].map(check), [const { Ok(()) }; 2]);
+    }
+
+    #[test]
+    fn no_text_that_may_be_a_password_is_shown() {
+        let env = json!([{"name": "PASSWORD", "value": "hunter2"}]);
+        let pod = json!({"spec": {"env": env}, "status": {"message": "hunter2 is wrong", "inner": {"a": "hunter2"}}});
+        let secret = json!({"kind": "Secret", "metadata": {"labels": {"a": "hunter2"}}, "data": {"a": "hunter2"}});
+        let config = json!({"kind": "ConfigMap", "data": {"file": "password=hunter2"}});
+        let paths = [".spec", ".spec.env[*].value", "..value", ".status.*", ".data.*", ".metadata.labels.a"];
+        for (path, object) in paths.into_iter().cartesian_product([&pod, &secret, &config]) {
+            let said = Expression::parse(&format!("{{{path}}} == x")).unwrap().check(object).unwrap_err();
+            assert!(said.ends_with(" is set") || said.ends_with(" is missing"), "{said}");
+        }
+    }
+
+    #[test]
     fn what_is_not_an_expression_is_refused() {
-        for text in
-            ["{.a} ==", "({.a}", "{.a", "{.a[} == 1", "{.a} 1", "1 == 1", "status.phase == Running", &"(".repeat(999)]
-        {
+        for text in ["{.a} ==", "({.a}", "{.a", "{.a[} == 1", "{.a} 1", "1 == 1", "{.a.b()}", &"(".repeat(999)] {
             assert!(Expression::parse(text).is_err(), "{text}");
         }
     }

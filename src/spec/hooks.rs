@@ -52,6 +52,9 @@ pub struct Hook {
     pub continues_on_error: bool,
     #[serde(skip)]
     pub allow_empty: bool,
+    /// No entry of its order undoes it, so that is done after the last.
+    #[serde(skip)]
+    pub is_undone_last: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -66,6 +69,11 @@ impl Hook {
     /// With an undo that does `action` to the same objects.
     pub fn undone_by(self, action: HookAction) -> Self {
         Self { undo: Some(Self { action, ..self.clone() }.into()), ..self }
+    }
+
+    /// Whatever their names and timeouts.
+    pub fn does_the_same_as(&self, other: &Self) -> bool {
+        self.action == other.action && self.targets == other.targets
     }
 }
 
@@ -91,6 +99,7 @@ pub fn hook(name: String, entry: &mut Fields) -> Hook {
         timeout: entry.get("timeout").parsed(parse_duration),
         continues_on_error: entry.get("onError").choice(&on_error).unwrap_or(false),
         allow_empty: entry.get("allowEmpty").flag(),
+        is_undone_last: false,
     };
     let [exec, scale, check] =
         KINDS.map(|kind| Some(entry.get(kind)).filter(Field::is_set_or_described).map(Field::fields));
@@ -135,15 +144,51 @@ fn test(fields: &mut Fields) -> Test {
     fields.get_any(&["condition", "jsonPath"]).parsed(parse_test).unwrap_or(Test::Usual)
 }
 
-pub fn parse_test(text: &str) -> Result<Test, String> {
+/// A condition's name or an expression, also as `kubectl wait` takes them after `--for`.
+pub fn parse_test(written: &str) -> Result<Test, String> {
+    let text = unquoted(written.strip_prefix("--for").map_or(written, |rest| rest.trim_start_matches(['=', ' '])));
     let (name, status) = text.split_once('=').unwrap_or((text, "True"));
-    let is_condition = name.trim().starts_with(char::is_alphabetic)
-        && !text.contains(['{', '<', '>', '!'])
-        && !status.starts_with('=');
-    if is_condition {
-        return Ok(Test::Condition { name: name.trim().to_owned(), status: status.trim().to_owned() });
+    match (name.to_lowercase().as_str(), text) {
+        (_, "create") => Expression::parse("{.metadata.name}").map(Test::Expression),
+        (_, "delete") => Err("'delete' can never hold: a gate waits for objects that exist".into()),
+        ("jsonpath", _) => Expression::parse(unquoted(status)).map(Test::Expression),
+        ("condition", _) => condition(unquoted(status)),
+        _ if is_condition(text) => condition(text),
+        _ => Expression::parse(text).map(Test::Expression),
     }
-    Expression::parse(text).map(Test::Expression)
+}
+
+/// Without the shell's quotes around all of it.
+fn unquoted(text: &str) -> &str {
+    let inside = |quote| text.strip_prefix(quote)?.strip_suffix(quote).filter(|inside| !inside.contains(quote));
+    inside('\'').or_else(|| inside('"')).unwrap_or(text)
+}
+
+/// A condition's name has dots only as a domain does, as in example.com/Ready.
+fn is_condition(text: &str) -> bool {
+    let name = text.split('=').next().unwrap_or_default();
+    let is_field = ["metadata.", "spec.", "status.", "data."].iter().any(|root| name.starts_with(root));
+    let is_path = is_field || (name.contains('.') && !name.contains('/'));
+    name.starts_with(char::is_alphabetic)
+        && !is_path
+        && !text.contains(['{', '[', '<', '>', '!'])
+        && !text.contains("==")
+}
+
+fn condition(text: &str) -> Result<Test, String> {
+    let (name, status) = text.split_once('=').unwrap_or((text, "True"));
+    let name = name.trim();
+    let status = unquoted(status.trim());
+    if name.is_empty() || !name.chars().all(|it| it.is_alphanumeric() || "-_./:".contains(it)) {
+        return Err(format!("'{name}' is not a condition's name; give each condition a gate of its own"));
+    }
+    if !["True", "False", "Unknown"].iter().any(|known| known.eq_ignore_ascii_case(status)) {
+        let field = format!("{{.status.{name}}} == {status}");
+        return Err(format!(
+            "'{text}' can never hold: a condition is True, False or Unknown; for a field, write {field}"
+        ));
+    }
+    Ok(Test::Condition { name: name.to_owned(), status: status.to_owned() })
 }
 
 /// A list of words, or one line that is split as a shell would split it. No shell runs it.

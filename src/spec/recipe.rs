@@ -8,8 +8,11 @@ use serde_json::Value;
 
 use super::fields::{Field, Fields, Problems};
 use super::hooks::{self, Hook, HookAction, Targets, Test};
-use super::protection::{self, CaptureGroup, Entry, ExistingPolicy, Filter, Protection, RecoverStep};
+use super::protection::{
+    self, CaptureGroup, Entry, ExistingPolicy, Filter, Protection, RecoverStep, hooks_in, work_in,
+};
 use super::{parse_duration, selector};
+use crate::failure::some_of;
 
 const NOT_HONOURED: &str = "cannot be honoured; remove it, or say the same with labelSelector";
 
@@ -23,7 +26,7 @@ pub struct RecipeRef {
 struct Group {
     capture: CaptureGroup,
     recover: RecoverStep,
-    /// Its claims are Ramen's, and it takes no Backup.
+    /// It selects PVCs, whose data is copied at its place in the workflow unless Ramen protects them.
     is_volumes: bool,
     is_essential: bool,
 }
@@ -78,18 +81,40 @@ pub fn compile(protection: &mut Protection, recipe: &Value, problems: &Problems)
 
     let older = [("captureWorkflow", "backup"), ("recoverWorkflow", "restore")]
         .map(|(field, name)| (spec.get(field), Some(name)));
-    for (field, name) in spec.get("workflows").items().into_iter().map(|field| (field, None)).chain(older) {
+    for (field, name) in protection::order(&spec.get("workflows")).map(|field| (field, None)).chain(older) {
         let mut workflow = field.fields();
         let named = workflow.get("name").text();
         match name.or(named.as_deref()).filter(|_| workflow.at.is_set()) {
-            Some("backup") => protection.capture_order = recipe.order(workflow, |group| group.capture.clone()),
-            Some("restore") => protection.recover_order = recipe.order(workflow, |group| group.recover.clone()),
+            Some("backup") => {
+                (protection.capture_order, protection.volume_groups) =
+                    recipe.order(workflow, |group| group.capture.clone())
+            }
+            Some("restore") => protection.recover_order = recipe.order(workflow, |group| group.recover.clone()).0,
             // Ramen runs no other.
             _ => {}
         }
     }
+    let guards = active_during_backups(protection);
+    recipe.undo_the_rest_last(&mut protection.capture_order, &guards);
+    recipe.undo_the_rest_last(&mut protection.recover_order, &guards);
     protection::check_orders(protection, &spec.at);
     spec.finish();
+}
+
+fn active_during_backups(protection: &Protection) -> Vec<Hook> {
+    let mut open: Vec<&Hook> = Vec::new();
+    let mut active = Vec::new();
+    for (index, entry) in protection.capture_order.iter().enumerate() {
+        match entry {
+            Entry::Hook(hook) => open.push(hook),
+            Entry::Undo(name) => open.retain(|hook| hook.name != *name),
+            Entry::Work(_) => active.append(&mut open),
+        }
+        if protection.volume_groups.iter().any(|(before, _)| *before == index + 1) {
+            active.append(&mut open);
+        }
+    }
+    active.into_iter().cloned().collect()
 }
 
 /// Unlike Ramen, this leaves a name that is no parameter alone, so that a command's own variables survive.
@@ -192,6 +217,7 @@ fn ops(field: Field, protection: &mut Protection) -> Vec<Op> {
             timeout,
             continues_on_error,
             allow_empty,
+            is_undone_last: false,
         };
         let inverse = inverse.map(|inverse| if inverse.contains('/') { inverse } else { format!("{name}/{inverse}") });
         Op { hook, inverse, is_essential }
@@ -220,7 +246,9 @@ fn ops(field: Field, protection: &mut Protection) -> Vec<Op> {
 }
 
 impl Recipe {
-    fn order<T>(&self, mut workflow: Fields, work: impl Fn(&Group) -> T) -> Vec<Entry<T>> {
+    /// Also gives the volume groups, each with the number of entries before it.
+    fn order<T>(&self, mut workflow: Fields, work: impl Fn(&Group) -> T) -> (Vec<Entry<T>>, Vec<(usize, T)>) {
+        let mut volume_groups = Vec::new();
         let fail_on = [("any-error", false), ("essential-error", true)];
         let only_essential = workflow.get("failOn").choice(&fail_on).unwrap_or(false);
         // The hooks that are in force, each with the op that takes it back.
@@ -229,7 +257,7 @@ impl Recipe {
             match (item.get("group").text(), item.get("hook").text()) {
                 (Some(name), None) => match self.groups.get(&name) {
                     None => item.at.problem(format!("there is no group '{name}'")),
-                    Some(group) if group.is_volumes => {}
+                    Some(group) if group.is_volumes => volume_groups.push((order.len(), work(group))),
                     Some(group) if only_essential && !group.is_essential => {
                         item.at.problem(format!("the group '{name}' is not essential, but a set is whole or is none"));
                     }
@@ -263,15 +291,42 @@ impl Recipe {
             item.finish();
         }
         workflow.finish();
-        order
+        (order, volume_groups)
+    }
+
+    /// Marks the hooks whose inverse does not follow them. An entry for it would change recorded requests' digests.
+    fn undo_the_rest_last<T>(&self, order: &mut [Entry<T>], guards: &[Hook]) {
+        let is_guard = |hook: &Hook| guards.iter().any(|guard| guard.does_the_same_as(hook));
+        for index in (0..order.len()).rev() {
+            let Entry::Hook(hook) = &order[index] else { continue };
+            let Some(undo) = hook.undo.as_deref() else { continue };
+            let later = &order[index + 1..];
+            let shares_undo = |other: &Hook| other.undo.as_ref().is_some_and(|other| other.does_the_same_as(undo));
+            let is_undone = later.iter().any(|entry| match entry {
+                Entry::Undo(name) => hooks_in(order).any(|other| other.name == *name && shares_undo(other)),
+                Entry::Hook(other) => other.does_the_same_as(undo) || (other.is_undone_last && shares_undo(other)),
+                Entry::Work(_) => false,
+            });
+            // Where freeze and thaw are each other's inverse, a workflow that ends with thaw must not freeze again.
+            let is_mutual = self.inverse_of(undo).is_some_and(|inverse| inverse.does_the_same_as(hook));
+            let is_thaw = is_mutual && !is_guard(hook) && (is_guard(undo) || work_in(later).next().is_none());
+            if let Entry::Hook(hook) = &mut order[index] {
+                hook.is_undone_last = !is_undone && !is_thaw;
+            }
+        }
+    }
+
+    fn inverse_of(&self, hook: &Hook) -> Option<&Hook> {
+        Some(&self.ops.get(self.ops.get(&hook.name)?.inverse.as_ref()?)?.hook)
     }
 
     /// A hook's name alone will do if it has one op.
     fn op(&self, name: &str, at: &Field) -> Option<&Op> {
-        let of_hook = self.ops.iter().filter(|(op, _)| op.rsplit_once('/').is_some_and(|(hook, _)| hook == name));
+        let prefix = format!("{name}/");
+        let of_hook = self.ops.range(prefix.clone()..).take_while(|(op, _)| op.starts_with(&prefix));
         let found = self.ops.get(name).or_else(|| of_hook.exactly_one().ok().map(|(_, op)| op));
         found.or_else(|| {
-            at.problem(format!("there is no hook '{name}'; there are {}", self.ops.keys().join(", ")));
+            at.problem(format!("there is no hook '{name}'; there are {}", some_of(self.ops.keys())));
             None
         })
     }

@@ -136,3 +136,105 @@ fn a_file_without_our_kinds_says_so() {
     assert_problems("just words", &["must be a mapping"]);
     assert_problems(&"#".repeat(MAX_BYTES + 1), &["larger than the limit"]);
 }
+
+#[test]
+fn gates_take_what_people_write_for_kubectl_wait() {
+    let status = json!({"phase": "Running", "ready": 2, "conditions": [{"type": "Up", "status": "True"}]});
+    let labels = json!({"app.kubernetes.io/name": "shop"});
+    let object = json!({"metadata": {"name": "a", "labels": labels}, "data": {"my-key": "a b"}, "status": status});
+    let holding = [
+        "status.phase=Running",
+        "status.phase == Running",
+        ".status.phase=Running",
+        "$.status.phase=Running",
+        "{status.phase}=Running",
+        "'{.status.phase}'=Running",
+        "'{.status.phase}=Running'",
+        "jsonpath={.status.phase}=Running",
+        "--for=jsonpath='{.status.phase}'=Running",
+        "--for 'jsonpath={.status.phase}=Running'",
+        "status.phase",
+        "status.ready>=2",
+        r#"jsonpath='{.status.conditions[?(@.type=="Up")].status}'=True"#,
+        r#"status.conditions[?(@.type == "Up")].status=True"#,
+        "{.status.conditions[-1:].type}=Up",
+        r"{.metadata.labels.app\.kubernetes\.io/name}=shop",
+        r"{.metadata.labels['app\.kubernetes\.io/name']}=shop",
+        "metadata.labels.app.kubernetes.io/name=shop",
+        "data.my-key='a b'",
+        "create",
+    ];
+    for text in holding {
+        let Ok(Test::Expression(expression)) = hooks::parse_test(text) else { panic!("{text}") };
+        assert_eq!(expression.check(&object), Ok(()), "{text}");
+        assert!(expression.check(&json!({"status": {}})).is_err(), "{text}");
+    }
+    for (text, name, status) in [
+        ("condition=Ready", "Ready", "True"),
+        ("--for=condition=Ready=false", "Ready", "false"),
+        ("example.com/feature-1", "example.com/feature-1", "True"),
+        ("Degraded='False'", "Degraded", "False"),
+    ] {
+        assert_eq!(hooks::parse_test(text), Ok(Test::Condition { name: name.into(), status: status.into() }));
+    }
+}
+
+#[test]
+fn a_gate_that_could_never_hold_or_always_would_is_refused() {
+    let cases = [
+        ("phase=Running", "write {.status.phase} == Running"),
+        ("Ready, Synced", "not a condition's name"),
+        ("delete", "can never hold"),
+        ("{.status.phase} == Running || Succeeded", "names no field"),
+        ("{.status.phase} >= Running", "is no number"),
+        ("{.status.size} >= 10GB", "is no number"),
+        ("{.status.ready} != spec.replicas", "the field {.spec.replicas} or the text"),
+        ("{.items[0].status.phase}=Running", "a path in a list"),
+        ("{.Status.Phase}=Running", "objects spell it status"),
+    ];
+    for (text, cause) in cases {
+        assert!(hooks::parse_test(text).is_err_and(|problem| problem.contains(cause)), "{text}");
+    }
+}
+
+/// `lock` is undone by `unlock`, and `on` and `off` by each other.
+fn recipe(backup: &str, restore: &str) -> Protection {
+    let sequence = |steps: &str| {
+        let step = |name| if name == "all" { json!({"group": name}) } else { json!({"hook": format!("db/{name}")}) };
+        steps.split(' ').map(step).collect::<Vec<_>>()
+    };
+    let ops = [("lock", "unlock"), ("unlock", ""), ("on", "off"), ("off", "on")];
+    let ops = ops.map(|(name, inverse)| json!({"name": name, "command": name, "inverseOp": inverse}));
+    let spec = json!({
+        "groups": [{"name": "all"}],
+        "hooks": [{"name": "db", "type": "exec", "ops": ops}],
+        "workflows": [{"name": "backup", "sequence": sequence(backup)}, {"name": "restore", "sequence": sequence(restore)}],
+    });
+    let recipe = json!({"kind": "Recipe", "metadata": {"name": "it"}, "spec": spec});
+    protection(&format!("{}\n---\n{recipe}", vrg("{recipeRef: {name: it}}")))
+}
+
+#[test]
+fn a_recipes_hook_is_undone_last_if_its_inverse_does_not_follow() {
+    let cases = [
+        ("lock all", "all", "db/lock"),
+        ("lock all unlock", "lock all", "db/lock"),
+        ("lock all unlock lock", "all", "db/lock-4"),
+        ("lock lock all", "all", "db/lock-2"),
+        ("lock lock all unlock", "all", ""),
+        ("on all", "all off", "db/on"),
+        ("off on all off", "all", ""),
+    ];
+    for (backup, restore, expected) in cases {
+        let it = recipe(backup, restore);
+        let last = hooks_in(&it.capture_order).chain(hooks_in(&it.recover_order)).filter(|hook| hook.is_undone_last);
+        assert_eq!(last.map(|hook| hook.name.as_str()).collect::<String>(), expected, "{backup}; {restore}");
+    }
+}
+
+#[test]
+fn an_undo_that_the_workflow_lacks_does_not_change_the_requests_digest() {
+    let order = recipe("lock all", "all").capture_order;
+    assert_eq!(order.len(), 2);
+    assert!(!json!(order).to_string().contains("undone"));
+}

@@ -56,7 +56,7 @@ impl<'a> Finder<'a> {
         self.targets.selector.as_ref().filter(|_| is_enough).map(labels::query).unwrap_or_default()
     }
 
-    fn takes(&self, object: &DynamicObject) -> bool {
+    pub fn takes(&self, object: &DynamicObject) -> bool {
         let by_name = self.name.as_ref().map(|name| name.is_match(&object.name_any()));
         let by_labels =
             self.targets.selector.as_ref().map(|it| Labels::from(object.metadata.labels.clone()).matches(it));
@@ -141,15 +141,18 @@ fn readiness(type_name: &str, test: &Test, object: &DynamicObject) -> Readiness 
     let is_stale = |said: &Value| {
         said["observedGeneration"].as_i64().zip(object.metadata.generation).is_some_and(|(seen, is)| seen < is)
     };
+    let message_of = |condition: &Value| {
+        k8s::redacted_for(&serde_json::json!(object), condition["message"].as_str().unwrap_or_default())
+    };
     let unless = |is_ready: bool, why: String| if is_ready { Readiness::Ready } else { Readiness::Pending(why) };
     let is = |name: &str, wanted: &str| match condition(status, name).filter(|found| !is_stale(found)) {
         None => Readiness::Pending(format!("it has no condition {name} yet")),
         Some(found) => {
-            let [has, why] = ["status", "message"].map(|field| found[field].as_str().unwrap_or_default());
-            unless(
-                has.eq_ignore_ascii_case(wanted),
-                format!("{name} is {has}: {why}").trim_end_matches([':', ' ']).to_owned(),
-            )
+            let has = found["status"].as_str().unwrap_or_default();
+            if has.eq_ignore_ascii_case(wanted) {
+                return Readiness::Ready;
+            }
+            Readiness::Pending(format!("{name} is {has}: {}", message_of(found)).trim_end_matches([':', ' ']).into())
         }
     };
     let all_of = |wanted: &Value, counts: &[&str]| {
@@ -164,12 +167,17 @@ fn readiness(type_name: &str, test: &Test, object: &DynamicObject) -> Readiness 
         _ if is_stale(status) => Readiness::Pending("its controller has not seen it yet".into()),
         (Test::Expression(expression), _) => {
             let mut whole = serde_json::json!(object);
-            whole["kind"] = if type_name == "secrets" { "Secret".into() } else { whole["kind"].take() };
+            // The items of a list do not say what they are.
+            match type_name {
+                "secrets" => whole["kind"] = "Secret".into(),
+                "configmaps" => whole["kind"] = "ConfigMap".into(),
+                _ => {}
+            }
             expression.check(&whole).map_or_else(Readiness::Pending, |()| Readiness::Ready)
         }
         (Test::Condition { name, status }, _) => is(name, status),
         (_, JOBS) => match condition(status, "Failed").filter(|failed| failed["status"] == "True") {
-            Some(failed) => Readiness::Failed(failed["message"].as_str().unwrap_or_default().to_owned()),
+            Some(failed) => Readiness::Failed(message_of(failed)),
             None => is("Complete", "True"),
         },
         (_, "deployments.apps") => all_of(&spec["replicas"], &["availableReplicas", "updatedReplicas", "replicas"]),
@@ -193,6 +201,13 @@ mod tests {
     fn usual(type_name: &str, spec: Value, status: Value) -> Readiness {
         let object = json!({"metadata": {"generation": 2}, "spec": spec, "status": status});
         readiness(type_name, &Test::Usual, &serde_json::from_value(object).unwrap())
+    }
+
+    #[test]
+    fn a_conditions_message_does_not_repeat_the_objects_values() {
+        let ready = json!({"type": "Ready", "status": "False", "message": "login with hunter2 failed"});
+        let pending = usual("databases.example.com", json!({"password": "hunter2"}), json!({"conditions": [ready]}));
+        assert_eq!(pending, Readiness::Pending("Ready is False: login with <hidden> failed".into()));
     }
 
     #[test]

@@ -1,19 +1,27 @@
 //! Hooks as steps, and the bookkeeping that makes sure that each is taken back.
 //!
 //! A hook is recorded as in force before it runs. When the request fails or is stopped, the hooks in force are taken
-//! back, and the steps from the first of them on are to run again: what followed relied on it.
+//! back, and the steps from the first of them on are to run again: what followed relied on it. A hook leaves
+//! the record only once its undo has succeeded.
 
 mod act;
+mod left_over;
+
+use std::cell::Cell;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::act::{REPLICAS_BEFORE, scale_up};
+pub use self::left_over::{forget, has_active_hooks, stuck};
 use super::{Application, Velero};
-use crate::engine::{Journal, Phase, Record, Request, Step};
-use crate::failure::{Class, Result};
-use crate::k8s::{self, RecordStore, ResourceType, Right, rights_of};
-use crate::spec::{Entry, Hook, HookAction, Protection, hooks_in};
+use crate::engine::{Journal, Step};
+use crate::failure::{Class, Reason, Result};
+use crate::k8s::{ResourceType, Right, rights_of};
+use crate::spec::{Entry, Hook, HookAction, hooks_in};
+
+const UNDO_FAILED: &str = "The hook is still active, and each run tries its undo again. \
+    If it has been undone some other way, run `stepback release`.";
 
 /// Only names: a command may hold a password, so it is always taken from the document.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -22,6 +30,22 @@ pub struct HookState {
     pub in_force: Vec<String>,
     /// Those that were taken back early, and have not run again since.
     pub cut_short: Vec<String>,
+    /// Those in force that failed everywhere, or had nothing to act on. Their undo may fail for having nothing to undo.
+    #[serde(default)]
+    pub doubtful: Vec<String>,
+}
+
+impl HookState {
+    /// Those that an earlier attempt has already undone stay marked.
+    fn mark_cut_short(&mut self) {
+        self.cut_short.retain(|name| !self.in_force.contains(name));
+        self.cut_short.extend(self.in_force.iter().cloned());
+    }
+
+    fn remove(&mut self, hook: &str) {
+        self.in_force.retain(|name| name != hook);
+        self.doubtful.retain(|name| name != hook);
+    }
 }
 
 /// An operation's choices, whose field for this is named `hooks`.
@@ -52,6 +76,19 @@ impl<'a> Hooks<'a> {
         mut work: impl FnMut(usize, &T) -> Vec<Step<'a>>,
     ) -> Vec<Step<'a>> {
         let (mut steps, mut index) = (Vec::new(), 0);
+        let undo_step = |hook: &Hook| {
+            let hook = hook.clone();
+            Step::new(format!("Undo--{}", hook.name), "take the hook back", async move || {
+                let is_doubtful = journal.choices().hooks().doubtful.contains(&hook.name);
+                match self.take_back(journal, &hook).await {
+                    Err(failure) if is_doubtful && failure.class != Class::Temporary => {
+                        self.velero.cluster.progress.note(failure);
+                        journal.choose(|choices| choices.hooks_mut().remove(&hook.name)).await
+                    }
+                    result => result,
+                }
+            })
+        };
         for entry in order {
             match entry {
                 Entry::Work(item) => {
@@ -62,29 +99,28 @@ impl<'a> Hooks<'a> {
                     let (id, summary, hook) = (step_id(&hook.name), summary(hook), hook.clone());
                     steps.push(Step::new(id, summary, async move || self.put_in_force(journal, &hook, index).await));
                 }
-                Entry::Undo(name) => {
-                    steps.extend(hooks_in(order).find(|hook| hook.name == *name).cloned().map(|hook| {
-                        Step::new(format!("Undo--{name}"), "take the hook back", async move || {
-                            self.take_back(journal, &hook).await
-                        })
-                    }))
-                }
+                Entry::Undo(name) => steps.extend(hooks_in(order).find(|hook| hook.name == *name).map(undo_step)),
             }
         }
+        let last: Vec<Step> = hooks_in(order).filter(|hook| hook.is_undone_last).map(undo_step).collect();
+        steps.extend(last.into_iter().rev());
         steps
     }
 
     /// `next` is the index of the first group or step after it.
     async fn put_in_force<C: HasHooks>(&self, journal: &Journal<C>, hook: &Hook, next: usize) -> Result<()> {
         let (name, choices) = (&hook.name, journal.choices());
-        // An earlier attempt may have got some of the way.
+        // An earlier attempt may have got some of the way, or none, so that its undo may well fail.
+        let mut may_be_active = false;
         if choices.hooks().in_force.contains(name) {
-            self.try_undo(hook, choices.types()).await?;
+            let undone = self.undo(hook, choices.types()).await;
+            may_be_active = undone.is_err() && !choices.hooks().doubtful.contains(name);
+            self.only_noted(undone)?;
         }
         if hook.undo.is_some() {
             let begin = |choices: &mut C| {
                 let state = choices.hooks_mut();
-                state.in_force.retain(|other| other != name);
+                state.remove(name);
                 state.in_force.push(name.clone());
                 if state.cut_short.extract_if(.., |other| other == name).count() > 0 {
                     choices.forget_from(next);
@@ -92,32 +128,39 @@ impl<'a> Hooks<'a> {
             };
             journal.choose(begin).await?;
         }
-        self.run(hook, choices.types()).await
+        let did_nothing = Cell::new(false);
+        let result = act::act(&self.velero.cluster, &self.application.namespace, choices.types(), hook, &did_nothing);
+        let result = result.await.map_err(|failure| failure.context(format!("hook '{name}'")));
+        if hook.undo.is_some() && did_nothing.get() && !may_be_active {
+            journal.choose(|choices| choices.hooks_mut().doubtful.push(name.clone())).await?;
+        }
+        if hook.continues_on_error { self.only_noted(result) } else { result }
     }
 
     async fn take_back<C: HasHooks>(&self, journal: &Journal<C>, hook: &Hook) -> Result<()> {
         let choices = journal.choices();
-        let Some(undo) = hook.undo.as_ref().filter(|_| choices.hooks().in_force.contains(&hook.name)) else {
+        if !choices.hooks().in_force.contains(&hook.name) {
             return Ok(());
-        };
-        self.run(undo, choices.types()).await?;
-        journal.choose(|choices| choices.hooks_mut().in_force.retain(|name| *name != hook.name)).await
+        }
+        self.undo(hook, choices.types()).await?;
+        journal.choose(|choices| choices.hooks_mut().remove(&hook.name)).await
     }
 
-    /// For a hook that may not be in force at all, so that its undo may well fail.
-    async fn try_undo(&self, hook: &Hook, types: &[ResourceType]) -> Result<()> {
+    /// `onError: continue` does not cover this: an application that stays frozen is no success.
+    async fn undo(&self, hook: &Hook, types: &[ResourceType]) -> Result<()> {
         let Some(undo) = &hook.undo else { return Ok(()) };
-        self.run(&Hook { continues_on_error: true, ..Hook::clone(undo) }, types).await
+        let undone = act::act(&self.velero.cluster, &self.application.namespace, types, undo, &Cell::default()).await;
+        undone.map_err(|failure| {
+            let failure = failure.context(format!("the undo of the hook '{}'", hook.name));
+            if failure.reason == Reason::HookFailed { failure.hint(UNDO_FAILED) } else { failure }
+        })
     }
 
-    async fn run(&self, hook: &Hook, types: &[ResourceType]) -> Result<()> {
-        let cluster = &self.velero.cluster;
-        match act::act(cluster, &self.application.namespace, types, hook)
-            .await
-            .map_err(|it| it.context(format!("hook '{}'", hook.name)))
-        {
-            Err(failure) if hook.continues_on_error && failure.class != Class::Temporary => {
-                cluster.progress.note(failure);
+    /// An outage is still to be retried.
+    fn only_noted(&self, result: Result<()>) -> Result<()> {
+        match result {
+            Err(failure) if failure.class != Class::Temporary => {
+                self.velero.cluster.progress.note(failure);
                 Ok(())
             }
             result => result,
@@ -128,7 +171,7 @@ impl<'a> Hooks<'a> {
     pub async fn wind_down<T, C: HasHooks>(&self, order: &[Entry<T>], journal: &Journal<C>) -> Result<()> {
         let in_force = journal.choices().hooks().in_force.clone();
         let Some(first) = in_force.first() else { return Ok(()) };
-        journal.choose(|choices| choices.hooks_mut().cut_short.clone_from(&in_force)).await?;
+        journal.choose(|choices| choices.hooks_mut().mark_cut_short()).await?;
         journal.rewind_to(&step_id(first)).await?;
         let mut result = Ok(());
         for hook in in_force.iter().rev().filter_map(|name| hooks_in(order).find(|hook| hook.name == *name)) {
@@ -136,45 +179,6 @@ impl<'a> Hooks<'a> {
             result = result.and(self.take_back(journal, hook).await);
         }
         result.map_err(|failure| failure.context("still in force"))
-    }
-
-    /// The same for requests that were killed, and that may never be started again.
-    pub async fn tidy_up_after_others(&self, protection: &Protection, own: &Request) -> Result<()> {
-        let Velero { cluster, namespace, .. } = self.velero;
-        let known: Vec<&Hook> =
-            hooks_in(&protection.capture_order).chain(hooks_in(&protection.recover_order)).collect();
-        for record in k8s::records_of(cluster, namespace, &own.target, None).await? {
-            let state: HookState = serde_json::from_value(record.choices["hooks"].clone()).unwrap_or_default();
-            let is_left = record.phase != Phase::Succeeded
-                && (&record.request.operation, &record.request.id) != (&own.operation, &own.id);
-            let Some(first) = state.in_force.first().filter(|_| is_left) else { continue };
-            let store = RecordStore::of_other(cluster, namespace, &record.request);
-            let amend = async |in_force: &[String]| {
-                let state = HookState { in_force: in_force.to_vec(), cut_short: state.in_force.clone() };
-                let rewind = |record: &mut Record| {
-                    record.rewind_to(&step_id(first));
-                    record.choices["hooks"] = serde_json::json!(state);
-                    Ok(())
-                };
-                store.amend(rewind).await
-            };
-            amend(&state.in_force).await?;
-            let types = k8s::discover(&cluster.client).await?;
-            for name in state.in_force.iter().rev() {
-                let left = format!("the request '{}' had left the hook '{name}' in force", record.request.id);
-                match known.iter().find(|hook| hook.name == *name) {
-                    Some(hook) => self
-                        .try_undo(hook, &types)
-                        .await
-                        .map(|()| cluster.progress.note(format_args!("{left}, which is now taken back")))?,
-                    None => cluster
-                        .progress
-                        .note(format_args!("{left}, and this document does not have it: take it back by hand")),
-                }
-            }
-            amend(&[]).await?;
-        }
-        Ok(())
     }
 
     /// What can be known before anything runs.

@@ -1,10 +1,14 @@
 //! Gates, hooks and Recipes.
 
+use std::path::Path;
+
 use serde_json::json;
+use tokio::process::Command;
 
 use crate::lab::proxy::{Fault, Proxy};
+use crate::lab::run::Report;
 use crate::lab::shop::{definition, vrg};
-use crate::lab::{Lab, eventually, read};
+use crate::lab::{Lab, eventually, read, sh, state, text};
 
 /// Its log shows each hook that has run in it.
 const DATABASE: &str = "
@@ -46,6 +50,18 @@ async fn assert_state(lab: &Lab, hooks: &str, replicas: u64) {
     assert_eq!(lab.get("deployments", "web").await["spec"]["replicas"], replicas);
 }
 
+/// Runs the command in a report's hint as it is printed, with the document back where that run had it.
+async fn run_hint(report: &Report, document: &str) -> String {
+    let words = shlex::split(text(&report.json["hint"]).split('`').nth(1).unwrap()).unwrap();
+    let path = Path::new(words.iter().skip_while(|word| *word != "-f").nth(1).unwrap());
+    std::fs::create_dir(path.parent().unwrap()).unwrap();
+    std::fs::write(path, document).unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_stepback"));
+    let printed = sh(command.args(&words[1..]).env("KUBECONFIG", state().join("kubeconfig"))).await;
+    std::fs::remove_dir_all(path.parent().unwrap()).unwrap();
+    printed
+}
+
 #[tokio::test]
 async fn a_hook_is_taken_back_on_failure_on_sigterm_and_after_sigkill() {
     let (lab, proxy) = (with_database("undo").await, Proxy::to_api().await);
@@ -83,6 +99,32 @@ async fn a_hook_is_taken_back_on_failure_on_sigterm_and_after_sigkill() {
 }
 
 #[tokio::test]
+async fn an_undo_that_fails_fails_each_run_until_it_succeeds_or_is_released() {
+    let lab = with_database("stuck").await;
+    let shell = |line: &str| format!("[/bin/sh, -c, '{line} >/proc/1/fd/1']");
+    let document = |freeze: &str, thaw: &str| {
+        let exec = format!("{{name: db, command: {}, undo: {}}}", shell(freeze), shell(thaw));
+        vrg(&format!(
+            "captureOrder: [{{name: it, onError: continue, exec: {exec}}}, {{name: all, includedResources: [cm]}}]"
+        ))
+    };
+    let stuck = lab.run("capture", &document("echo freeze", "false"));
+    let mended = lab.run("capture", &document("echo freeze", "echo thaw"));
+    stuck.clone().id("one").cli().await.failed("HookFailed").says("the undo of the hook 'it'");
+    stuck.clone().id("two").cli().await.failed("HookFailed").says("the request 'one' had left");
+    assert_state(&lab, "freeze", 2).await;
+    mended.cli().await.succeeded().says("which is now taken back");
+    assert_state(&lab, "freeze thaw freeze thaw", 2).await;
+
+    stuck.clone().id("three").cli().await.failed("HookFailed").says("stepback release");
+    stuck.to("release").cli().await.succeeded().says("no run will undo");
+    // With nothing to undo, the undo's failure means nothing.
+    lab.run("capture", &document("false", "false")).cli().await.succeeded().says("the undo of the hook 'it'");
+    assert_state(&lab, "freeze thaw freeze thaw freeze", 2).await;
+    lab.finish().await;
+}
+
+#[tokio::test]
 async fn r16_a_hook_or_gate_with_nothing_to_act_on_fails_and_passes_once_there_is() {
     let lab = with_database("r16").await;
     let hook = |fields: &str| lab.run("capture", &vrg(&format!("captureOrder: [{{name: it, {fields}}}]")));
@@ -107,7 +149,8 @@ async fn r16_a_hook_or_gate_with_nothing_to_act_on_fails_and_passes_once_there_i
     recover.cli().await.failed("GateFailed").says("ConfigMap go").says("is warming");
 
     let capture = lab.run("capture", &vrg(order));
-    capture.cli().await.refused("TargetHeld").says("recover request 'one'");
+    let blocked = capture.cli().await.refused("TargetHeld").says("recover request 'one'");
+    assert!(run_hint(&blocked, &vrg(order)).await.contains("'one': recover is Failed"));
     capture.to("release").cli().await.succeeded();
     capture.clone().option("dry-run", "true").cli().await.planned();
     lab.patch("configmaps", "go", json!({"data": {"state": "ready"}})).await;
@@ -180,6 +223,11 @@ async fn a_recipe_runs_from_the_file_or_from_the_cluster() {
         "Hook--db/quiesce Backup--config Hook--web/down Backup--workloads Undo--web/down Undo--db/quiesce"
     );
     assert_state(&lab, "quiesce orders resume", 2).await;
+
+    let no_inverses = both.replacen("        - hook: web/up\n        - hook: db/resume\n", "", 1);
+    assert_ne!(no_inverses, both);
+    assert_eq!(lab.run("capture", &no_inverses).cli().await.succeeded().steps()[..6].join(" "), steps);
+    assert_state(&lab, "quiesce orders resume quiesce orders resume", 2).await;
 
     lab.remove("namespaces", &lab.namespace).await;
     lab.run("recover", &both).cli().await.succeeded();

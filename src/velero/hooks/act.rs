@@ -1,5 +1,6 @@
 //! What each kind of hook does.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use futures::future::{join_all, try_join_all};
@@ -36,14 +37,27 @@ pub fn check(cluster: &Cluster, namespace: &str, types: &[ResourceType], hook: &
     }
 }
 
-pub async fn act(cluster: &Cluster, namespace: &str, types: &[ResourceType], hook: &Hook) -> Result<()> {
+pub async fn has_targets(cluster: &Cluster, namespace: &str, types: &[ResourceType], hook: &Hook) -> Result<bool> {
+    Ok(!Finder::new(cluster, namespace, types, &hook.targets)?.list().await?.is_empty())
+}
+
+/// Sets `did_nothing` if there was nothing to act on, or the command is known to have failed in every pod.
+pub async fn act(
+    cluster: &Cluster,
+    namespace: &str,
+    types: &[ResourceType],
+    hook: &Hook,
+    did_nothing: &Cell<bool>,
+) -> Result<()> {
     let (finder, pods) = (Finder::new(cluster, namespace, types, &hook.targets)?, cluster.api::<Pod>(namespace));
     let timeout = hook.timeout.unwrap_or(DEFAULT_TIMEOUT);
-    let some = |found: Vec<DynamicObject>| match found.is_empty() && !hook.allow_empty {
-        true => Err(Reason::HookFailed
-            .failed(format!("there are no {}", finder.describe()))
-            .hint("Correct it, or set allowEmpty: true on it.")),
-        false => Ok(found),
+    let some = |found: Vec<DynamicObject>| {
+        did_nothing.set(found.is_empty());
+        if found.is_empty() && !hook.allow_empty {
+            let missing = Reason::HookFailed.failed(format!("there are no {}", finder.describe()));
+            return Err(missing.hint("Correct it, or set allowEmpty: true on it."));
+        }
+        Ok(found)
     };
     let act = async {
         match &hook.action {
@@ -62,10 +76,15 @@ pub async fn act(cluster: &Cluster, namespace: &str, types: &[ResourceType], hoo
                     .progress
                     .waiting(format_args!("the command in {}", some_of(running.iter().map(ResourceExt::name_any))));
                 // All run to their end, so that none is still at work when the undo begins.
-                join_all(running.iter().map(|pod| exec(&pods, pod, container.as_deref(), command)))
-                    .await
-                    .into_iter()
-                    .collect()
+                let ends = join_all(running.iter().map(|pod| exec(&pods, pod, container.as_deref(), command))).await;
+                did_nothing.set(ends.iter().all(|end| matches!(end, End::Failed(_))));
+                running.iter().zip(ends).try_for_each(|(pod, end)| match end {
+                    End::Succeeded => Ok(()),
+                    // It may have run, so it is not tried again.
+                    End::Failed(why) | End::Unknown(why) => {
+                        Err(Reason::HookFailed.failed(format!("in the pod {}: {why}", pod.name_any())))
+                    }
+                })
             }
         }
     };
@@ -97,14 +116,21 @@ async fn running_pods(finder: &Finder<'_>, pods: &Api<Pod>, only_one: bool) -> R
     Ok(groups.into_iter().flat_map(|group| group.into_iter().filter(is_running).take(limit)).collect())
 }
 
-async fn exec(pods: &Api<Pod>, pod: &DynamicObject, container: Option<&str>, command: &[String]) -> Result<()> {
-    let name = pod.name_any();
-    let failed = |why: String| Reason::HookFailed.failed(format!("in the pod {name}: {why}"));
+/// Of a command in one pod.
+enum End {
+    Succeeded,
+    Failed(String),
+    Unknown(String),
+}
+
+async fn exec(pods: &Api<Pod>, pod: &DynamicObject, container: Option<&str>, command: &[String]) -> End {
     let default = pod.annotations().get("kubectl.kubernetes.io/default-container").map(String::as_str);
     let container = container.or(default).or(pod.data["spec"]["containers"][0]["name"].as_str()).unwrap_or_default();
-    // Whether it has run is then unknown, so it is not tried again.
-    let started = pods.exec(&name, command, &AttachParams::default().container(container).stdout(false)).await;
-    let mut process = started.map_err(|error| failed(Failure::from(error).message))?;
+    let params = AttachParams::default().container(container).stdout(false);
+    let mut process = match pods.exec(&pod.name_any(), command, &params).await {
+        Ok(process) => process,
+        Err(error) => return End::Unknown(Failure::from(error).message),
+    };
     let (status, mut said) = (process.take_status(), Vec::new());
     if let Some(mut stderr) = process.stderr() {
         (&mut stderr).take(STDERR_BYTES).read_to_end(&mut said).await.ok();
@@ -118,12 +144,12 @@ async fn exec(pods: &Api<Pod>, pod: &DynamicObject, container: Option<&str>, com
     let code = status.as_ref().and_then(|status| status.details.as_ref()?.causes.as_ref()?.first()?.message.clone());
     let code = code.and_then(|code| code.parse::<i32>().ok());
     match (status.and_then(|status| status.status).as_deref(), code) {
-        (Some("Success"), _) => Ok(()),
+        (Some("Success"), _) => End::Succeeded,
         (_, Some(code)) => {
-            Err(failed(format!("the command ended with {code}: {}", String::from_utf8_lossy(&said).trim())))
+            End::Failed(format!("the command ended with {code}: {}", String::from_utf8_lossy(&said).trim()))
         }
-        (Some(_), None) => Err(failed(format!("the command could not be started in the container {container}"))),
-        (None, None) => Err(failed("the connection broke before the command ended".into())),
+        (Some(_), None) => End::Failed(format!("the command could not be started in the container {container}")),
+        (None, None) => End::Unknown("the connection broke before the command ended".into()),
     }
 }
 
