@@ -1,5 +1,7 @@
 //! YAML text into JSON values, and the only user of `serde_yaml`.
 
+mod cost;
+
 use std::cell::Cell;
 use std::fmt;
 
@@ -9,11 +11,15 @@ use serde_json::{Map, Value};
 /// Of a file with its aliases written out. A few lines of them can stand for billions of values.
 const MAX_VALUES: usize = 200_000;
 const MAX_TEXT_BYTES: usize = 4 << 20;
+const TOO_LARGE: &str = "with its aliases written out, the file is past the limit of 200,000 values or 4 MiB";
+/// A key is part of the path of everything below it.
+const MAX_KEY_BYTES: usize = 1024;
 
 /// Every document in `text` that is not empty, with anchors and merge keys resolved.
 pub fn documents(text: &str) -> Result<Vec<Value>, String> {
     // serde_yaml counts a byte order mark as a column. Files that were joined have one each.
     let (text, used) = (text.replace('\u{feff}', ""), Cell::default());
+    cost::check(&text)?;
     // Collecting stops at the first error, which matters: the iterator repeats a syntax error for ever.
     let documents: Result<Vec<Value>, _> =
         serde_yaml::Deserializer::from_str(&text).map(|source| Builder(&used).deserialize(source)).collect();
@@ -23,6 +29,9 @@ pub fn documents(text: &str) -> Result<Vec<Value>, String> {
 
 fn explained(error: &serde_yaml::Error, text: &str) -> String {
     let line = error.location().and_then(|place| text.lines().nth(place.line().checked_sub(1)?));
+    if error.to_string().starts_with("recursion limit exceeded") {
+        return cost::too_deep(error.location().map_or(1, |place| place.line()));
+    }
     let cause = match line.unwrap_or_default() {
         line if line.trim_start_matches(' ').starts_with('\t') => {
             "; that line is indented with a tab, and YAML needs spaces"
@@ -43,9 +52,7 @@ impl Builder<'_> {
         let (values, bytes) = (self.0.get().0 + values, self.0.get().1 + bytes);
         self.0.set((values, bytes));
         if values > MAX_VALUES || bytes > MAX_TEXT_BYTES {
-            return Err(E::custom(
-                "with its aliases written out, the file is past the limit of 200,000 values or 4 MiB",
-            ));
+            return Err(E::custom(TOO_LARGE));
         }
         Ok(())
     }
@@ -104,6 +111,9 @@ impl<'de> Visitor<'de> for Builder<'_> {
         let mut fields = Map::new();
         while let Some(key) = entries.next_key::<String>()? {
             self.count(0, key.len())?;
+            if key.len() > MAX_KEY_BYTES {
+                return Err(Error::custom(format_args!("a key is longer than the limit of {MAX_KEY_BYTES} bytes")));
+            }
             if fields.contains_key(&key) {
                 return Err(Error::custom(format_args!("the key '{key}' is there twice")));
             }
@@ -137,6 +147,54 @@ mod tests {
     fn chained_merges_are_resolved_and_a_key_of_its_own_wins() {
         let merged = documents("a: &a {x: 1, z: 0}\nb: &b {<<: *a, y: 2}\nc: {z: 3, <<: [*b, {x: 9}]}").unwrap();
         assert_eq!(merged[0]["c"], json!({"x": 1, "y": 2, "z": 3}));
+    }
+
+    #[test]
+    fn nesting_is_refused_at_once_wherever_closing_brackets_are_only_text() {
+        let levels = [
+            "[",
+            "{a: ",
+            r#"{"a":"#,
+            "[a,",
+            r#"["]","#,
+            "[']'']',",
+            r#"["\"]","#,
+            "[ #]\n",
+            "[a #]\r,",
+            "[it's,",
+            "[&a ']',",
+            "[!t ']',",
+            "[!<]> a,",
+            "[? ']',",
+            "{a: ']', b: ",
+            "- ",
+            "- a: [",
+        ];
+        for level in levels {
+            let refusal = documents(&level.repeat(900_000 / level.len())).unwrap_err();
+            assert!(refusal.ends_with("past the limit of 128 levels of nesting"), "{level}: {refusal}");
+        }
+    }
+
+    #[test]
+    fn brackets_in_text_are_no_nesting() {
+        let script = "  if [ -f a ]; then echo \"it's ${A}\" '{\"a\": [1]}'; fi # [1]\n".repeat(2000);
+        let json = json!({"a": script, "b": vec![json!({"c": ["[", "{"]}); 2000]});
+        assert_eq!(documents(&format!("a: |\n{script}---\n{json}")).unwrap().len(), 2);
+        assert!(documents(&format!("{}{}", "[".repeat(120), "]".repeat(120))).is_ok());
+    }
+
+    #[test]
+    fn what_would_be_copied_or_read_again_for_each_value_is_refused() {
+        let cases = [
+            ("? ".repeat(400_000), "expected a string"),
+            (format!("[&a 0.{}, {}]", "1".repeat(400_000), "*a,".repeat(100_000)), "with its aliases written out"),
+            (format!("%TAG !a! {}\n--- [{}]", "a".repeat(400_000), "!a!b c,".repeat(50_000)), "%TAG"),
+            (format!("? {}\n: [a]", "a".repeat(2000)), "a key is longer"),
+        ];
+        for (text, cause) in cases {
+            assert!(documents(&text).unwrap_err().contains(cause), "{cause}");
+        }
     }
 
     #[test]

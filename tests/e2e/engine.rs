@@ -136,3 +136,16 @@ async fn the_document_may_be_read_from_a_config_map() {
     assert_eq!(capture.option("spec-configmap", "plan/shop.yaml").cli().await.planned().steps().len(), 6);
     lab.finish().await;
 }
+
+#[tokio::test]
+async fn a_signal_ends_a_run_that_waits_for_its_document() {
+    let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_stepback"));
+    let command = command.args(["validate", "-f", "-"]).env_clear().kill_on_drop(true);
+    let mut child = command.stdin(std::process::Stdio::piped()).stdout(std::process::Stdio::null()).spawn().unwrap();
+    // More than a pipe holds, so the process is reading once this has been written.
+    let mut input = child.stdin.take().unwrap();
+    tokio::io::AsyncWriteExt::write_all(&mut input, &[b'#'; 200_000]).await.unwrap();
+    crate::lab::sh(tokio::process::Command::new("kill").arg(child.id().unwrap().to_string())).await;
+    let ended = tokio::time::timeout(std::time::Duration::from_secs(5), child.wait()).await;
+    assert_eq!(ended.unwrap().unwrap().code(), Some(75));
+}
