@@ -7,6 +7,7 @@ use anyhow::Context;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use http::Uri;
 use k8s_openapi::jiff::Timestamp;
+use regex::bytes::{Captures, Regex};
 
 use super::report::Report;
 use crate::engine::{Outcome, StepState};
@@ -40,7 +41,7 @@ async fn post(gateway: &Uri, path: &str, body: String) -> anyhow::Result<()> {
     let mut request = http::Request::post(path).header("content-type", "text/plain; version=0.0.4");
     let mut address = gateway.to_string();
     if let Some((login, _)) = gateway.authority().and_then(|authority| authority.as_str().rsplit_once('@')) {
-        request = request.header("authorization", format!("Basic {}", BASE64_STANDARD.encode(login)));
+        request = request.header("authorization", format!("Basic {}", BASE64_STANDARD.encode(credentials(login))));
         address = address.replacen(&format!("{login}@"), "", 1);
     }
     // kube's client is a plain HTTPS client too, and spares the image a second one.
@@ -49,6 +50,14 @@ async fn post(gateway: &Uri, path: &str, body: String) -> anyhow::Result<()> {
     let status = kube::Client::try_from(config)?.send(request.body(body.into_bytes().into())?).await?.status();
     anyhow::ensure!(status.is_success(), "the Pushgateway answered {status}");
     Ok(())
+}
+
+/// The `user:password` of a URL, where characters such as `@` and `/` are percent-encoded.
+fn credentials(login: &str) -> Vec<u8> {
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    let escape = Regex::new("%([[:xdigit:]]{2})").expect("it is a regular expression");
+    let decoded = |found: &Captures| hex::decode(&found[1]).unwrap_or_default();
+    escape.replace_all(format!("{user}:{password}").as_bytes(), decoded).into_owned()
 }
 
 fn gauges(report: &Report, took: Duration, now: Timestamp) -> String {
@@ -77,4 +86,15 @@ fn gauges(report: &Report, took: Duration, now: Timestamp) -> String {
         }
     }
     text
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn credentials_are_percent_decoded() {
+        assert_eq!(credentials("me%40shop:p%2Fa%3As+s%25%zz"), b"me@shop:p/a:s+s%%zz");
+        assert_eq!(credentials("token"), b"token:");
+    }
 }
