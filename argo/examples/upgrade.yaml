@@ -1,4 +1,5 @@
 # Capture, upgrade, and recover that very set if the upgrade fails. Replace the template `upgrade` with your own.
+# The recovery's document has `existingResourcePolicy: update`, which puts back what the upgrade has changed.
 apiVersion: argoproj.io/v1alpha1
 kind: Workflow
 metadata:
@@ -24,7 +25,7 @@ spec:
             templateRef: {name: stepback, template: recover}
             arguments:
               parameters:
-                - {name: document, value: documents/protection.yaml}
+                - {name: document, value: documents/undo-upgrade.yaml}
                 - {name: namespace, value: "{{workflow.parameters.namespace}}"}
                 - {name: set, value: "{{steps.capture.outputs.parameters.set}}"}
                 - {name: request-id, value: "undo-{{workflow.uid}}"}

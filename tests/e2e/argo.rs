@@ -8,6 +8,17 @@ use crate::lab::proxy::{Fault, Proxy};
 use crate::lab::shop::SHOP;
 use crate::lab::{Lab, eventually, name, read, text};
 
+const WEB: &str = "
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: web, labels: {app: shop}}
+spec:
+  selector: {matchLabels: {app: shop}}
+  template:
+    metadata: {labels: {app: shop}}
+    spec: {terminationGracePeriodSeconds: 0, containers: [{name: web, image: 'lab.local/pause:1'}]}
+";
+
 struct Workflow {
     home: Lab,
     name: String,
@@ -66,6 +77,7 @@ async fn r32_every_template_and_example_runs_to_its_end() {
     let etcd = Etcd::start("argo", "guide", 1).await;
     let (lab, checkout, s3) = (&etcd.lab, Checkout::new(&etcd.lab), Proxy::to_s3().await);
     lab.apply(SHOP).await;
+    lab.apply(WEB).await;
     lab.patch("secrets", "backups", json!({"stringData": {"AWS_ENDPOINT_URL": s3.url}})).await;
     checkout.edit(
         "argo-workflows/protection.yaml",
@@ -109,13 +121,18 @@ async fn r32_every_template_and_example_runs_to_its_end() {
 
     let upgrade = Workflow::submit(lab, &Workflow::example(lab, "upgrade")["spec"]).await;
     upgrade.node("upgrade", "Running").await;
-    lab.remove("configmaps", "settings").await;
+    lab.patch("configmaps", "settings", json!({"data": {"colour": "blue", "size": "large"}})).await;
+    lab.apply(&WEB.replace("pause:1", "absent:2")).await;
+    lab.remove("services", "web").await;
     upgrade.decide("upgrade", "Failed").await;
     assert_eq!(
         upgrade.output("recover", "Succeeded", "set").await,
         upgrade.output("capture", "Succeeded", "set").await
     );
-    assert_eq!(lab.colour().await, "red");
+    assert_eq!(lab.get("configmaps", "settings").await["data"], json!({"colour": "red"}));
+    assert!(!lab.get("services", "web").await.is_null());
+    let web = lab.until("deployments", "web", |web| web["status"]["replicas"] == 1).await;
+    assert_eq!(web["spec"]["template"]["spec"]["containers"][0]["image"], "lab.local/pause:1");
 
     let mut drill = Workflow::example(lab, "drill");
     drill["spec"]["suspend"] = true.into();
