@@ -3,6 +3,7 @@
 mod announce;
 mod commands;
 mod documents;
+mod hints;
 mod list;
 mod metrics;
 mod options;
@@ -92,6 +93,7 @@ fn start_logging(level: LevelFilter, format: Format) {
 fn stop_signal(limit: Option<std::time::Duration>) -> anyhow::Result<Stop> {
     let mut terminate = signal(SignalKind::terminate()).context("handling SIGTERM")?;
     let mut interrupt = signal(SignalKind::interrupt()).context("handling SIGINT")?;
+    end_at_the_latest_after_a_signal()?;
     let deadline = tokio::time::sleep(limit.unwrap_or(std::time::Duration::MAX));
     let stop = async move {
         tokio::select! {
@@ -101,4 +103,19 @@ fn stop_signal(limit: Option<std::time::Duration>) -> anyhow::Result<Stop> {
         }
     };
     Ok(stop.boxed_local().shared())
+}
+
+/// The run sees a signal only while its thread is free, and that may be stuck, as on a pipe that nobody reads.
+fn end_at_the_latest_after_a_signal() -> anyhow::Result<()> {
+    /// Longer than undoing hooks and the last writes may take.
+    const GRACE: std::time::Duration = std::time::Duration::from_secs(35);
+    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+        let mut signals = signal(kind).context("handling signals")?;
+        tokio::spawn(async move {
+            signals.recv().await;
+            tokio::time::sleep(GRACE).await;
+            std::process::exit(report::INTERRUPTED.into())
+        });
+    }
+    Ok(())
 }

@@ -28,6 +28,8 @@ use crate::yaml;
 
 /// No ConfigMap holds more.
 pub const MAX_BYTES: usize = 1 << 20;
+/// Each may have a Recipe looked for and compiled.
+const MAX_RECIPE_USERS: usize = 20;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Document {
@@ -73,8 +75,16 @@ pub fn parse(text: &str) -> Result<Vec<Document>> {
     if documents.is_empty() && problems.is_empty() {
         return Err(invalid(format!("the file holds no {} and no {}", PROTECTION.0, ETCD.0)));
     }
-    for Document { body, .. } in &mut documents {
-        let Body::Protection(protection) = body else { continue };
+    let recipe_users = documents.iter_mut().filter_map(|document| match &mut document.body {
+        Body::Protection(protection) if protection.recipe.is_some() => Some(protection),
+        _ => None,
+    });
+    for (index, protection) in recipe_users.enumerate() {
+        if index == MAX_RECIPE_USERS {
+            return Err(invalid(format!(
+                "the file is past the limit of {MAX_RECIPE_USERS} documents with a recipeRef"
+            )));
+        }
         let is_named = |value: &&&Value| protection.recipe.as_ref().is_some_and(|it| recipe::is_named(value, &it.name));
         if let Some(recipe) = values.iter().find(is_named) {
             problems.extend(compiled(protection, recipe));

@@ -17,7 +17,9 @@ pub async fn run(session: &Session) -> Report {
         Err(failure) => (failure.before_any_change().into(), Vec::new()),
     };
     let operation = session.options.operation.map(Command::name).unwrap_or_default();
-    Report::new(operation, session.request_id.take(), ending, session.progress.notes()).with_table(listing)
+    Report::new(operation, session.request_id.take(), ending, session.progress.notes())
+        .with_table(listing)
+        .with_runnable_commands(&session.options)
 }
 
 /// The ending, and for a query the rows of its table.

@@ -17,11 +17,24 @@ const RECIPE: Kind = Kind::new("ramendr.openshift.io", "v1alpha1", "Recipe", "re
 /// `None` if the options name no document.
 pub async fn load(session: &Session) -> Result<Option<Vec<Document>>> {
     let (place, text) = match (&session.options.spec, &session.options.spec_configmap) {
-        (Some(path), _) => (path.display().to_string(), read_file(path)?),
+        (Some(path), _) => (path.display().to_string(), aside(session, path.clone(), |path| read_file(&path)).await??),
         (_, Some(reference)) => (format!("ConfigMap {reference}"), read_config_map(session, reference).await?),
         _ => return Ok(None),
     };
-    spec::parse(&text).map(Some).map_err(|failure| failure.context(place))
+    aside(session, text, |text| spec::parse(&text)).await?.map(Some).map_err(|failure| failure.context(place))
+}
+
+/// On another thread, so that a signal or `--timeout` ends the run while it parses or waits on standard input.
+async fn aside<I: Clone + Send + 'static, T: Send + 'static>(
+    session: &Session,
+    input: I,
+    work: fn(I) -> T,
+) -> Result<T> {
+    let attempt = async || {
+        let input = input.clone();
+        tokio::task::spawn_blocking(move || work(input)).await.map_err(|error| Reason::Internal.failed(error))
+    };
+    session.patiently("reading the document", attempt).await
 }
 
 fn read_file(path: &Path) -> Result<String> {

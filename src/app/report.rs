@@ -6,7 +6,8 @@ use itertools::Itertools;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::options::Format;
+use super::hints;
+use super::options::{Format, Options};
 use crate::engine::{Ending, Outcome, StepRecord, StepState};
 
 /// `EX_TEMPFAIL`, which Jobs and Workflows are told to retry.
@@ -55,6 +56,15 @@ impl Report {
 
     pub fn with_table(self, table: Vec<Vec<String>>) -> Self {
         Self { table, ..self }
+    }
+
+    pub fn with_runnable_commands(mut self, options: &Options) -> Self {
+        // The message of `status` repeats the request's hint.
+        let message = Some(&mut self.message).filter(|_| self.operation == "status");
+        for text in self.notes.iter_mut().chain(&mut self.hint).chain(message) {
+            *text = hints::completed(text, options);
+        }
+        self
     }
 
     pub fn exit_code(&self) -> u8 {

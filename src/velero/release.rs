@@ -1,6 +1,6 @@
-//! `release`: lets captures go on although a recovery has not finished.
+//! `release`: lets captures go on although a recovery has not finished, or a hook's undo keeps failing.
 
-use super::{Application, Velero, recover};
+use super::{Application, Velero, hooks, recover};
 use crate::engine::{Journal, Operation, Phase, Plan, Request, Step, Summary};
 use crate::failure::{Result, some_of};
 
@@ -23,7 +23,10 @@ impl Operation for Release {
     type Choices = Vec<Request>;
 
     async fn plan(&self) -> Result<Plan<Vec<Request>>> {
-        let holders = recover::holders(&self.velero, &self.request.target).await?;
+        let mut holders = recover::holders(&self.velero, &self.request.target).await?;
+        let mut stuck = hooks::stuck(&self.velero, &self.request.target).await?;
+        stuck.retain(|request| !holders.contains(request));
+        holders.append(&mut stuck);
         Ok(if holders.is_empty() {
             Plan::DoneBefore(Summary::new("no recovery is unfinished"))
         } else {
@@ -33,6 +36,7 @@ impl Operation for Release {
 
     fn steps<'a>(&'a self, journal: &'a Journal<Vec<Request>>) -> Vec<Step<'a>> {
         vec![Step::new("Released", "let captures go on", async || {
+            hooks::forget(&self.velero, &self.request.target).await?;
             recover::release(&self.velero, &journal.choices()).await
         })]
     }

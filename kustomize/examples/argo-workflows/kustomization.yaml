@@ -16,4 +16,4 @@ configMapGenerator:
     literals:
       - namespace=shop
     options: {annotations: {config.kubernetes.io/local-config: "true"}}
-  - {name: documents, namespace: stepback, files: [protection.yaml, snapshot.yaml, restore.yaml]}
+  - {name: documents, namespace: stepback, files: [protection.yaml, undo-upgrade.yaml, snapshot.yaml, restore.yaml]}

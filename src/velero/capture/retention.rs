@@ -10,6 +10,7 @@ use crate::engine::{Journal, Phase, Request};
 use crate::failure::Result;
 use crate::history::{Lineage, retention};
 use crate::k8s::{self, RecordStore};
+use crate::velero::hooks;
 use crate::velero::{Manifest, Sets, recover};
 
 /// Recorded first, because without its manifest nothing leads to a set's Backups.
@@ -73,7 +74,9 @@ impl Capture {
                     self.delete_backups_of(&record.request, &choices).await?;
                 }
                 self.expire(&sets, &half_deleted(&theirs), &choices).await?;
-                RecordStore::of_other(cluster, &self.velero.namespace, &record.request).remove().await?;
+                if !hooks::has_active_hooks(record) {
+                    RecordStore::of_other(cluster, &self.velero.namespace, &record.request).remove().await?;
+                }
             }
         }
         // Older records add nothing: the manifests show that their requests are done.
