@@ -104,13 +104,19 @@ pub async fn rollback(scene: &Scene, restore: &Run, before: &State) -> Verdict {
     settles(async || (lasting_state(scene).await, before.clone())).await
 }
 
-/// Without what tells of requests that have ended: their records, their notes and their marks on claims.
+/// Without what tells of requests that have ended: their records, notes, saved snapshots and marks on claims.
 pub async fn lasting_state(scene: &Scene) -> State {
     static MARKS: LazyLock<Regex> = LazyLock::new(|| Regex::new(r" stepback.dev/(request|restores)=\S+").unwrap());
     let is_history =
         |line: &String| (line.starts_with("record ") && !line.ends_with("holding")) || line.ends_with(".restore.json");
-    let lines = state(scene).await.into_iter().filter(|line| !is_history(line));
-    lines.map(|line| MARKS.replace_all(&line, "").into_owned()).sorted().collect()
+    let mut lines = state(scene).await.into_iter().filter(|line| !is_history(line)).collect_vec();
+    // Each published snapshot after the first is one that a restore has saved. An unpublished one is a leftover.
+    for metadata in lines.iter().filter(|line| line.ends_with(".db.stepback.json")).skip(1).cloned().collect_vec() {
+        for file in [&metadata, metadata.trim_end_matches(".stepback.json")] {
+            lines.remove(lines.iter().position(|line| line == file).expect("a snapshot is listed, but gone"));
+        }
+    }
+    lines.iter().map(|line| MARKS.replace_all(line, "").into_owned()).sorted().collect()
 }
 
 async fn settles(states: impl AsyncFn() -> (State, State)) -> Verdict {
