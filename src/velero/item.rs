@@ -3,6 +3,7 @@
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ObjectMeta};
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::archive::ObjectId;
@@ -54,6 +55,34 @@ pub struct Item {
     pub nature: Nature,
     pub is_applied: bool,
     pub lifts_filters: bool,
+    /// Only in a recovery into another namespace, for an object that does not go there as it is stored.
+    pub isolation: Option<Box<Isolation>>,
+}
+
+pub struct Isolation {
+    pub action: Action,
+    pub why: Vec<&'static str>,
+    /// What makes the stored form into the copy's. Without one, Velero must not write the object.
+    pub patch: Option<Patch>,
+    /// Whether the application runs without it.
+    pub is_dispensable: bool,
+}
+
+/// In the order in which the report lists them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Action {
+    LeftOut,
+    Suspended,
+    Changed,
+    /// Only its labels, annotations or finalizers are changed.
+    Relabelled,
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Patch {
+    Merge(String),
+    Strategic(String),
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -61,7 +90,7 @@ pub enum Nature {
     Plain,
     /// The cluster makes it again, or it has run its course. Velero may be let at it, to no effect.
     Generated,
-    /// It would run again, and must not.
+    /// It would run again, or in a copy would act on the original, and must not.
     Spent,
     /// It is restored if it is missing, but is never called different, because the cluster keeps rewriting it.
     Volatile,
@@ -89,6 +118,7 @@ impl Item {
         let lifts_filters = object.annotations().contains_key(LIFTS_FILTERS);
         Self {
             lifts_filters,
+            isolation: None,
             version,
             labels,
             owners,
@@ -98,6 +128,16 @@ impl Item {
             digest: digest(&id.type_name, object),
             id,
         }
+    }
+
+    /// Whether a copy goes without it, although a recovery in place would restore it.
+    pub fn is_left_out(&self) -> bool {
+        self.isolation.as_ref().is_some_and(|isolation| isolation.action == Action::LeftOut)
+    }
+
+    /// Whether a copy goes without it, or has it in a form that only we can write.
+    pub fn is_kept_from_velero(&self) -> bool {
+        self.isolation.as_ref().is_some_and(|isolation| isolation.patch.is_none())
     }
 
     pub fn controller(&self) -> Option<&OwnerReference> {

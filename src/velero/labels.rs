@@ -20,6 +20,10 @@ impl Labels {
         self.0.iter().find(|(has, _)| has == key).map(|(_, value)| value)
     }
 
+    pub fn to_map(&self) -> BTreeMap<String, String> {
+        self.0.iter().cloned().collect()
+    }
+
     pub fn matches(&self, selector: &LabelSelector) -> bool {
         let has_all = selector.match_labels.iter().flatten().all(|(key, value)| self.get(key) == Some(value));
         has_all && selector.match_expressions.iter().flatten().all(|requirement| self.meets(requirement))

@@ -3,10 +3,12 @@
 mod accounting;
 mod by_velero;
 mod compare;
+mod copy;
 mod direct;
 mod division;
 mod foundation;
 mod history;
+mod isolation;
 mod left;
 mod modifiers;
 mod owners;
@@ -76,6 +78,9 @@ pub struct Choices {
     types: Vec<ResourceType>,
     /// Of the Namespace that is recovered into, once it exists.
     namespace_uid: Option<String>,
+    /// Whether that Namespace was missing when the request was planned.
+    #[serde(default)]
+    creates_namespace: bool,
     /// By the index of the step, with the foundation last: how many Restores have ended.
     restores: BTreeMap<usize, u32>,
     division: Division,
@@ -110,7 +115,12 @@ impl Recover {
         let namespace = into_namespace.unwrap_or_else(|| source.namespace.clone());
         let destination = Application { namespace, ..source.clone() };
         let asked = (&protection.recover_order, &choice, &source.namespace, &velero.location);
-        let request = super::request(OPERATION, id, &destination, &asked);
+        // A move writes other objects than a drill does, so neither may resume the other.
+        let request = if protection.isolate_copy || destination.namespace == source.namespace {
+            super::request(OPERATION, id, &destination, &asked)
+        } else {
+            super::request(OPERATION, id, &destination, &(asked, "move"))
+        };
         let (checked, first_states, lacks_rights) = Default::default();
         Self { velero, source, destination, protection, choice, request, checked, first_states, lacks_rights }
     }
@@ -167,12 +177,17 @@ impl Recover {
         journal.choose(|choices| choices.division = division).await
     }
 
-    async fn await_gates(&self, gates: &[Gate], types: &[ResourceType]) -> Result<()> {
+    async fn await_gates(&self, gates: &[Gate], choices: &Choices) -> Result<()> {
         let cluster = &self.velero.cluster;
         for Gate { targets, test, timeout } in gates {
-            Finder::new(cluster, &self.destination.namespace, types, targets)?
-                .await_ready(cluster, test, *timeout, false)
-                .await?;
+            let finder = Finder::new(cluster, &self.destination.namespace, &choices.types, targets)?;
+            if self.is_drill() && self.checked(choices).await?.leaves_out_all_for(&finder) {
+                cluster
+                    .progress
+                    .note(format_args!("not waiting for {}, which the copy goes without", finder.of.name()));
+                continue;
+            }
+            finder.await_ready(cluster, test, *timeout, false).await?;
         }
         Ok(())
     }
@@ -226,6 +241,7 @@ impl Operation for Recover {
                 .collect(),
             types: set.types.clone(),
             namespace_uid: None,
+            creates_namespace: namespace_uid.is_none(),
             restores: BTreeMap::new(),
             division: Division::default(),
             volumes,
@@ -252,7 +268,7 @@ impl Operation for Recover {
             let summary = format!("wait for {}", gates.iter().map(|gate| &gate.targets.resource).join(", "));
             let wait = (!gates.is_empty()).then(|| {
                 Step::new(format!("Wait-{}--{group}", index + 1), summary, async move || {
-                    self.await_gates(&gates, &journal.choices().types).await
+                    self.await_gates(&gates, &journal.choices()).await
                 })
             });
             [restore].into_iter().chain(wait).collect()

@@ -1,5 +1,7 @@
 //! `recover`, against real Velero and MinIO.
 
+mod copies;
+
 use serde_json::{Value, json};
 
 use crate::lab::kills::kill_in_every_step;

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::compare::State;
+use super::isolation::Isolated;
 use super::plan::{CheckedSet, PlannedStep};
 use super::{Recover, step_id};
 use crate::engine::Summary;
@@ -28,7 +29,7 @@ pub struct Tally {
     pub same: usize,
     /// And left as they are.
     pub different: usize,
-    /// To their controllers or to Ramen, or because they have run.
+    /// To their controllers or to Ramen, or because they have run, or would act on a copy's original.
     pub left: usize,
     pub failed: usize,
 }
@@ -41,6 +42,8 @@ pub struct Books {
     pub ended: BTreeMap<usize, Tally>,
     differences: Vec<Difference>,
     unrestored: Vec<String>,
+    #[serde(default)]
+    pub isolated: Isolated,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -76,6 +79,8 @@ impl Books {
             .fact("accounting", self.ended.iter().map(|(index, tally)| row((*index, tally))).collect_vec())
             .fact("differences", &self.differences)
             .fact("unrestored", &self.unrestored)
+            .fact("isolated", self.isolated.entries())
+            .fact("isolatedCount", self.isolated.count)
     }
 }
 
@@ -136,6 +141,7 @@ impl Recover {
             self.velero.cluster.progress.note(format_args!("no step restores {}", some_of(&unrestored)));
         }
         books.unrestored = unrestored.iter().take(MAX_UNRESTORED).map(ToString::to_string).collect();
+        books.isolated = Isolated::of(set);
         Ok(books)
     }
 
@@ -147,7 +153,8 @@ impl Recover {
             let items = of_step.iter().map(|(_, item)| Rc::clone(item)).collect_vec();
             for (item, stored) in of_step[0].0.group.load(&set.location.bucket, &items).await? {
                 let Some(live) = self.api_for(set, &item)?.get_opt(item.id.own_name()).await? else { continue };
-                let [stored, live] = [stored, live].map(|object| item::content(&item.id.type_name, object));
+                let [stored, live] =
+                    [set.prepared(&item, stored), live].map(|object| item::content(&item.id.type_name, object));
                 let fields = item::differing_fields(&stored, &live).into_iter().take(MAX_DIFFERENCES).collect();
                 differences.push(Difference { object: item.id.to_string(), fields });
             }

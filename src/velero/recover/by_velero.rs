@@ -2,7 +2,7 @@
 //!
 //! A step's Restores are counted in the record and named by that count, so a run after a crash finds the last one.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use itertools::Itertools;
 use kube::ResourceExt;
@@ -89,17 +89,25 @@ impl Recover {
         let choices = journal.choices();
         let (set, name) = (self.checked(&choices).await?, self.restore_name(&choices, index, step));
         let mut spec = self.restore_spec(step, work)?;
-        let mut modifiers = Vec::new();
+        let mut modifiers = step.modifiers(work);
         if work.iter().any(|(item, _)| item.id.type_name == CLAIMS) {
             modifiers.extend(self.prepare_claims(&choices.volumes).await?);
         }
         self.attach_modifiers(&name, &modifiers, &mut spec).await?;
         self.velero.require_available(&set.location.name).await?;
         let restore = RESTORE.object(k8s::own_metadata(&name, &self.request), json!({"spec": spec}));
-        let end =
+        let mut end =
             self.see_out(journal, index, step, &k8s::create_own(&self.velero.api(&RESTORE), &restore).await?).await?;
 
         let unwritten = self.account_for(set, step, &name, work, shortfall).await?;
+        let mut errors = Vec::new();
+        if end == End::PartiallyFailed {
+            errors.extend(stored::restore_errors(&set.location.bucket, &name).await?.lines().map(str::to_owned));
+            let meant = errors.extract_if(.., |error| self.is_meant_refusal(step, work, error)).count();
+            if meant > 0 && errors.is_empty() {
+                end = End::Completed;
+            }
+        }
         let (how, class) = match end {
             End::Completed if unwritten.is_empty() => {
                 let written = work.iter().map(|(item, _)| (item, &State::Same));
@@ -109,9 +117,10 @@ impl Recover {
             End::Lost(how) => (how, Class::Temporary),
             End::Failed(how) => (how, Class::Failed),
             End::PartiallyFailed => {
-                let errors = stored::restore_errors(&set.location.bucket, &name).await?;
-                let class = if errors.all_show(&NOT_READY_YET) { Class::Temporary } else { Class::Failed };
-                let said = Some(some_of(errors.lines())).filter(|said| !said.is_empty());
+                let may_pass = |error: &String| NOT_READY_YET.iter().any(|sign| error.contains(sign));
+                let class =
+                    if !errors.is_empty() && errors.iter().all(may_pass) { Class::Temporary } else { Class::Failed };
+                let said = Some(some_of(&errors)).filter(|said| !said.is_empty());
                 (format!("PartiallyFailed: {}", said.as_deref().unwrap_or(NO_RESULTS)), class)
             }
         };
@@ -199,7 +208,12 @@ impl Recover {
 
 /// The step's filter, with selectors that take all of `work` and nothing that is off limits.
 fn narrowed(step: &PlannedStep, work: &[Work]) -> Result<Filter> {
-    let off_limits = step.off_limits(&work[0].0.id.type_name).map(|item| &item.labels).unique().collect_vec();
+    let wanted: HashSet<_> = work.iter().map(|(item, _)| &item.labels).collect();
+    // A copy's resource modifiers keep out those of its objects that no selector can.
+    let off_limits = step
+        .off_limits(&work[0].0.id.type_name)
+        .filter(|item| !(item.is_kept_from_velero() && wanted.contains(&item.labels)));
+    let off_limits = off_limits.map(|item| &item.labels).unique().collect_vec();
     if off_limits.is_empty() {
         return Ok(step.filter.clone());
     }

@@ -77,6 +77,7 @@ impl Group {
 struct Writer<'a> {
     client: &'a kube::Client,
     api: Api<DynamicObject>,
+    set: &'a CheckedSet,
     step: &'a PlannedStep,
     restore_name: &'a str,
 }
@@ -106,7 +107,7 @@ impl Recover {
                 let type_name = &work[0].0.id.type_name;
                 cluster.progress.doing(format_args!("writing {} {type_name}", work.len()));
                 let writer =
-                    Writer { client: &cluster.client, api: self.api_for(set, &work[0].0)?, step, restore_name };
+                    Writer { client: &cluster.client, api: self.api_for(set, &work[0].0)?, set, step, restore_name };
                 if batch.len() > 1 {
                     let objects = held.extract_if(.., |(item, _)| item.id.type_name == *type_name).collect_vec();
                     writer.write_all(stream::iter(objects), work, shortfall).await?;
@@ -136,6 +137,7 @@ impl Writer<'_> {
         let unwritten = RefCell::new(work.iter().map(|(item, state)| (&item.id, *state)).collect::<HashMap<_, _>>());
         let shortfall = RefCell::new(shortfall);
         let write = async |(item, object): (Rc<Item>, DynamicObject)| {
+            let object = self.set.prepared(&item, object);
             let written = self.write_patiently(&item, &object, different.contains(&item.id)).await;
             match written.map_err(|failure| failure.context(&item.id)) {
                 Ok(is_written) => {

@@ -76,11 +76,8 @@ impl Division {
         let is_ours = self == Self::Usual || (self == Self::WorkloadsToVelero && !is_workload);
         let is_plain =
             matches!(item.nature, Nature::Plain | Nature::ScaledDown) && !VELEROS.contains(&type_name.as_str());
-        is_ours
-            && is_plain
-            && item.id.namespace().is_some()
-            && state != State::Unknown
-            && !step.status_of.contains(type_name)
+        let is_writable = item.id.namespace().is_some() && state != State::Unknown;
+        item.is_kept_from_velero() || (is_ours && is_plain && is_writable && !step.status_of.contains(type_name))
     }
 
     /// What a step has to write, in Velero's order of types.
@@ -111,7 +108,8 @@ impl PlannedStep {
     pub fn off_limits(&self, type_name: &str) -> impl Iterator<Item = &Rc<Item>> {
         let is_harmless =
             move |item: &Item| item.nature == Nature::Generated && ["configmaps", PODS, JOBS].contains(&type_name);
-        self.left.iter().filter(move |item| item.id.type_name == type_name && !is_harmless(item))
+        let only_ours = self.objects.iter().filter(|item| item.is_kept_from_velero());
+        self.left.iter().chain(only_ours).filter(move |item| item.id.type_name == type_name && !is_harmless(item))
     }
 }
 

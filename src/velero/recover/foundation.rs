@@ -9,18 +9,19 @@ use k8s_openapi::api::core::v1::Namespace;
 use k8s_openapi::apiextensions_apiserver::pkg::apis::apiextensions::v1::CustomResourceDefinition;
 use kube::ResourceExt;
 use kube::api::ObjectMeta;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::compare::State;
-use super::plan::PlannedStep;
+use super::plan::{CheckedSet, PlannedStep};
 use super::restore::Shortfall;
 use super::{Choices, Recover};
 use crate::engine::Journal;
-use crate::failure::Result;
+use crate::failure::{Reason, Result};
 use crate::k8s::{self, Seen};
 use crate::spec::Filter;
 use crate::velero::archive::ObjectId;
 use crate::velero::catalog::{DEFINITIONS, NAMESPACES};
+use crate::velero::item::Patch;
 
 impl Recover {
     pub(super) async fn restore_foundation(&self, journal: &Journal<Choices>) -> Result<()> {
@@ -35,8 +36,8 @@ impl Recover {
                 state => Seen::Ready(state.is_some()),
             })
         });
-        let mut missing =
-            Vec::from_iter((!exists.await?).then(|| ObjectId::new(NAMESPACES, None, &self.source.namespace)));
+        let exists = exists.await? || self.create_isolated_namespace(set).await?;
+        let mut missing = Vec::from_iter((!exists).then(|| ObjectId::new(NAMESPACES, None, &self.source.namespace)));
         let found = try_join_all(set.definitions.iter().map(|name| definitions.get_metadata_opt(name))).await?;
         let absent = set.definitions.iter().zip(found).filter(|(_, found)| found.is_none());
         missing.extend(absent.map(|(name, _)| ObjectId::new(DEFINITIONS, None, name)));
@@ -66,12 +67,42 @@ impl Recover {
         }))
         .await?;
 
+        if let Some(patch) = namespace_patch(set).filter(|_| journal.choices().creates_namespace) {
+            k8s::merge(&namespaces, name, patch).await?;
+        }
         let namespace = namespaces.get_metadata(name).await?;
         if let Some(patch) = lacking(&namespace.metadata, &set.namespace) {
             k8s::merge(&namespaces, name, patch).await?;
         }
         journal.choose(|choices| choices.namespace_uid = namespace.uid()).await
     }
+
+    /// Velero applies no resource modifier to a Namespace, so we create one that the copy has in another form.
+    ///
+    /// False if there is no need, or we may not. Velero's is then patched while it is still empty.
+    async fn create_isolated_namespace(&self, set: &CheckedSet) -> Result<bool> {
+        if namespace_patch(set).is_none() {
+            return Ok(false);
+        }
+        let ObjectMeta { labels, annotations, .. } = set.namespace.clone();
+        let name = Some(self.destination.namespace.clone());
+        let metadata = ObjectMeta { name, labels, annotations, ..ObjectMeta::default() };
+        match k8s::create_or_get(&self.velero.cluster.global_api(), &Namespace { metadata, ..Namespace::default() })
+            .await
+        {
+            Err(failure) if failure.reason == Reason::Forbidden => Ok(false),
+            created => created.map(|_| true),
+        }
+    }
+}
+
+/// What makes the labels and annotations of the captured Namespace into the copy's, if they differ.
+fn namespace_patch(set: &CheckedSet) -> Option<Value> {
+    let namespace = set.foundation.items.iter().find(|item| item.id.type_name == NAMESPACES)?;
+    let Some(Patch::Merge(patch)) = &namespace.isolation.as_ref()?.patch else { return None };
+    let patch: Value = serde_json::from_str(patch).ok()?;
+    let changes_to = |key: &str| patch["metadata"].get(key).cloned().unwrap_or_else(|| json!({}));
+    Some(json!({"metadata": {"labels": changes_to("labels"), "annotations": changes_to("annotations")}}))
 }
 
 fn is_established(definition: &CustomResourceDefinition) -> bool {

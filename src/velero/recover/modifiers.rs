@@ -16,9 +16,18 @@ pub struct Modifier(pub(super) Value);
 impl Modifier {
     /// Applies a JSON merge patch to the objects with these names.
     pub fn merge<'a>(type_name: &str, names: impl Iterator<Item = &'a str>, patch: &str) -> Self {
+        Self::new("mergePatches", type_name, names, patch)
+    }
+
+    /// The same with a strategic merge patch, which Velero has for the groups `apps` and `batch` and the core group.
+    pub fn strategic<'a>(type_name: &str, names: impl Iterator<Item = &'a str>, patch: &str) -> Self {
+        Self::new("strategicPatches", type_name, names, patch)
+    }
+
+    fn new<'a>(kind: &str, type_name: &str, names: impl Iterator<Item = &'a str>, patch: &str) -> Self {
         let names = format!("^({})$", names.map(regex::escape).join("|"));
         let conditions = json!({"groupResource": type_name, "resourceNameRegex": names});
-        Self(json!({"conditions": conditions, "mergePatches": [{"patchData": patch}]}))
+        Self(json!({"conditions": conditions, kind: [{"patchData": patch}]}))
     }
 }
 

@@ -10,6 +10,7 @@ use kube::Api;
 use kube::api::{DynamicObject, ObjectMeta};
 
 use super::Recover;
+use super::copy::Copier;
 use crate::failure::{Failure, Reason, Result, some_of};
 use crate::k8s::{self, ResourceType};
 use crate::s3::Object;
@@ -19,7 +20,7 @@ use crate::velero::catalog::{self, DEFINITIONS, NAMESPACES};
 use crate::velero::item::{Item, LIFTS_FILTERS, Nature};
 use crate::velero::location::Location;
 use crate::velero::manifest::{Manifest, StoredBackup};
-use crate::velero::stored::{self, Depth, Reading};
+use crate::velero::stored::{self, Depth, MakeItem, Reading};
 use crate::velero::volume_data::VolumeData;
 use crate::velero::{SetChoice, Sets};
 
@@ -31,7 +32,7 @@ pub struct CheckedSet {
     /// The set's come first, so that a name means what it meant at the capture.
     pub types: Vec<ResourceType>,
     pub foundation: Rc<Group>,
-    /// As it was captured.
+    /// As it was captured, or as the copy is to have it.
     pub namespace: ObjectMeta,
     /// The definitions that the foundation brings back.
     pub definitions: Vec<String>,
@@ -39,6 +40,8 @@ pub struct CheckedSet {
     /// The Backups of volume data, which no step names.
     pub volumes: Vec<Rc<Group>>,
     pub steps: Vec<PlannedStep>,
+    /// For a recovery into another namespace.
+    copier: Option<Arc<Copier>>,
 }
 
 /// What one Backup holds.
@@ -74,6 +77,14 @@ impl Group {
 }
 
 impl CheckedSet {
+    /// The form in which an object is written, of which its item has the digest.
+    pub fn prepared(&self, item: &Item, mut stored: DynamicObject) -> DynamicObject {
+        if let (Some(copier), Some(_)) = (&self.copier, &item.isolation) {
+            copier.prepare(&item.id.type_name, &mut stored);
+        }
+        stored
+    }
+
     /// In the version and the scope that the object is stored in. It was selected by that scope, whatever its type says.
     fn type_of(&self, item: &Item) -> Result<ResourceType> {
         let found = self.types.iter().find(|of| of.name() == item.id.type_name);
@@ -98,8 +109,16 @@ impl Recover {
             tokio::try_join!(sets.choose(choice, &cluster.progress), k8s::discover(&cluster.client))?;
         let meter =
             cluster.progress.transfer(format_args!("checking the set '{}'", manifest.request_id), manifest.size());
+        let copier = self.is_drill().then(|| {
+            let (original, copy) = (&self.source.namespace, &self.destination.namespace);
+            Arc::new(Copier::new(original, copy, self.protection.isolate_copy, manifest.types.clone()))
+        });
+        let make_item: MakeItem = match copier.clone() {
+            Some(copier) => Arc::new(move |id, stored, size| copier.item(id, stored, size)),
+            None => Arc::new(Item::new),
+        };
         let read = async |backup| {
-            let reading = stored::reread(bucket, backup, Depth::Items(Arc::new(Item::new)), &meter).await?;
+            let reading = stored::reread(bucket, backup, Depth::Items(make_item.clone()), &meter).await?;
             Ok::<_, Failure>(Rc::new(Group::new(backup, reading)))
         };
         let mut groups: Vec<Rc<Group>> =
@@ -148,6 +167,7 @@ impl Recover {
             groups,
             volumes,
             steps,
+            copier,
         })
     }
 

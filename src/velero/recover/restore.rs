@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::accounting::Tally;
-use super::compare::State;
+use super::compare::{State, Work};
 use super::division::Division;
 use super::plan::{CheckedSet, PlannedStep};
 use super::{Choices, Recover};
@@ -24,6 +24,8 @@ pub struct Shortfall {
     pub passed_over: Vec<Rc<Item>>,
     /// Of the objects whose state we could not see, by Velero's word.
     pub unseen: Tally,
+    /// Those that a copy goes without, because we may not write them and Velero must not.
+    pub forgone: Vec<Work>,
 }
 
 impl Shortfall {
@@ -31,12 +33,14 @@ impl Shortfall {
     fn applied_to(&self, begun: Tally, found: &[State]) -> Tally {
         let found_as = |wanted| found.iter().filter(|state| **state == wanted).count();
         let unwritten = |wanted| self.unwritten.iter().filter(|state| **state == wanted).count();
+        let forgone = self.forgone.iter().filter(|(_, state)| *state == State::Missing).count();
         Tally {
-            created: begun.created.saturating_sub(unwritten(State::Missing) + found.len()) + self.unseen.created,
+            created: begun.created.saturating_sub(unwritten(State::Missing) + found.len() + forgone)
+                + self.unseen.created,
             updated: begun.updated.saturating_sub(unwritten(State::Different)) + self.unseen.updated,
             same: begun.same + self.unseen.same + found_as(State::Same),
             different: begun.different + self.unseen.different + found_as(State::Different),
-            left: begun.left + found_as(State::Missing),
+            left: begun.left + found_as(State::Missing) + self.forgone.len(),
             failed: self.unwritten.len(),
         }
     }
@@ -71,7 +75,11 @@ impl Recover {
         shortfall.passed_over.sort_by(|one, other| one.id.cmp(&other.id));
         let found = self.compare(set, &shortfall.passed_over).await?;
         let tally = shortfall.applied_to(journal.choices().books.begun[&index], &found);
-        journal.choose(|choices| _ = choices.books.ended.insert(index, tally)).await?;
+        let end = |choices: &mut Choices| {
+            choices.books.ended.insert(index, tally);
+            choices.books.isolated.set_forgone(index, &shortfall.forgone);
+        };
+        journal.choose(end).await?;
         let left = step.objects.iter().zip(states).filter(|(_, state)| !step.has_to_write(*state));
         self.note_unrestored(left.chain(shortfall.passed_over.iter().zip(found)).collect());
         shortfall.into_result()?;
@@ -119,6 +127,10 @@ impl Recover {
         for turn in division.turns(step, states) {
             if !turn.is_direct {
                 self.restore_by_velero(journal, index, step, &turn.work, &mut shortfall).await?;
+                continue;
+            }
+            if self.lacks_rights.get() || turn.work.iter().all(|(_, state)| *state == State::Unknown) {
+                self.forgo(&turn.work, &mut shortfall);
                 continue;
             }
             let name = self.restore_name(&journal.choices(), index, step);
