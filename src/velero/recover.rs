@@ -13,6 +13,7 @@ mod left;
 mod modifiers;
 mod owners;
 mod plan;
+mod rejections;
 mod restore;
 mod volumes;
 

@@ -120,7 +120,7 @@ impl Recover {
                 let may_pass = |error: &String| NOT_READY_YET.iter().any(|sign| error.contains(sign));
                 let class =
                     if !errors.is_empty() && errors.iter().all(may_pass) { Class::Temporary } else { Class::Failed };
-                let said = Some(some_of(&errors)).filter(|said| !said.is_empty());
+                let said = Some(self.redacted(set, step, work, &errors).await).filter(|said| !said.is_empty());
                 (format!("PartiallyFailed: {}", said.as_deref().unwrap_or(NO_RESULTS)), class)
             }
         };
