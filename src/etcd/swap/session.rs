@@ -129,7 +129,7 @@ fn judge(name: &str, session: Option<&DynamicObject>) -> Result<Seen<()>> {
             let errors =
                 status["components"].as_object().into_iter().flatten().filter_map(|(_, it)| it["error"].as_str());
             let unmet = k8s::conditions(status).filter(|it| it["status"] == "False");
-            let why = some_of(errors.chain(unmet.filter_map(|it| it["message"].as_str())));
+            let why = some_of(errors.chain(unmet.filter_map(|it| it["message"].as_str())).map(k8s::redact_blindly));
             Err(Reason::RestoreFailed.failed(format!("the RestoreSession {name} is {phase}: {why}")))
         }
         phase => Ok(Seen::Waiting(format!("the RestoreSession {name} ({phase})"))),
