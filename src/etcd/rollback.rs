@@ -88,6 +88,7 @@ impl Rollback {
             method: Method::AllMembers,
             token: new_token(),
             seen_revision,
+            replicas: restore.replicas.or(Some(restore.layout.members.len())),
             saves_live_data: false,
             done: Done {
                 user: restore.done.user.filter(|_| restore.done.hold.is_some()),

@@ -82,9 +82,7 @@ impl Swap<'_> {
     async fn save_target(&self) -> Result<()> {
         let (choices, database) = (self.choices(), self.database);
         let target = database.find_target().await?;
-        if !choices.layout.covers(&database.layout_of(&target).await?) {
-            return Err(changed_meanwhile("the members, their names or their paths have changed"));
-        }
+        self.check_layout(&target).await?;
         let (name, secrets) = (self.own_name(SAVED), database.api::<Secret>());
         let managers = state_of(&choices.layout, &target).map(ResourceExt::managed_fields);
         let saved = [(WORKLOAD_KEY, json!(target.workload.object)), (MANAGERS_KEY, json!(managers))];
@@ -109,6 +107,17 @@ impl Swap<'_> {
         .await?;
         self.context.target.replace(Some(Rc::new(target)));
         Ok(())
+    }
+
+    pub(super) async fn check_layout(&self, target: &Target) -> Result<()> {
+        let choices = self.choices();
+        let now = self.database.layout_of(target).await?;
+        // A release that went by `replicas` may have planned for fewer members, and a rollback cannot plan anew by now.
+        let is_earlier_rollback = choices.replicas.is_none() && matches!(choices.source, Source::OldVolumes { .. });
+        if choices.layout.covers(&now) || (is_earlier_rollback && now.members.starts_with(&choices.layout.members)) {
+            return Ok(());
+        }
+        Err(changed_meanwhile("the members, their names, their paths or their PVCs have changed"))
     }
 
     /// Before each step that deletes or starts something: nothing else may be at work on the members.

@@ -92,7 +92,7 @@ impl Swap<'_> {
             if found.as_ref().map(|found| &found.metadata).filter(is_other).is_some() {
                 return Err(changed_meanwhile("the workload has changed"));
             }
-            self.check_revision().await?;
+            tokio::try_join!(self.check_layout(&target), self.check_revision())?;
         }
         try_join_all(choices.done.incoming.iter().map(|volume| database.require_volume(volume))).await?;
         self.keep_paused().await?;
