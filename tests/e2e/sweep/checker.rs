@@ -250,6 +250,17 @@ async fn state(scene: &Scene) -> State {
         .collect()
 }
 
+/// A busy Velero may run a finished Backup again. It then meets its own files, leaves them alone, and fails the Backup.
+fn phase_of(backup: &Value) -> &str {
+    let status = &backup["status"];
+    let is_run_twice =
+        status["failureReason"].as_str().is_some_and(|why| why.contains("already exists in object storage"));
+    match status["phase"].as_str().unwrap_or("New") {
+        "Failed" if is_run_twice => "Completed",
+        phase => phase,
+    }
+}
+
 fn describe(resource: &str, object: &Value) -> String {
     let metadata = &object["metadata"];
     let of_record = |key: &str| &metadata["annotations"][format!("stepback.dev/{key}")];
@@ -273,8 +284,7 @@ fn describe(resource: &str, object: &Value) -> String {
             format!("record {} {} {}{hold}", of_record("operation"), of_record("request-id"), of_record("phase"))
         }
         "pods" => format!("pod {} of {owners}", if owners.contains("ReplicaSet") { "" } else { name(object) }),
-        // Not its phase: a busy Velero may run a finished one again, and fail it, which leaves its files alone.
-        "backups" => format!("backup {}", name(object)),
+        "backups" => format!("backup {} {}", name(object), phase_of(object)),
         // They hold a port and a snapshot, which differ.
         _ if ["backups", "good"].contains(&name(object)) => format!("{resource} {}", name(object)),
         "persistentvolumeclaims" => {
