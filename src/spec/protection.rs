@@ -69,14 +69,25 @@ pub struct CaptureGroup {
     pub allow_partial: bool,
 }
 
-/// Velero's own settings, under its own names.
+/// Velero's own settings, under its own names. `false` rules a method out, and no word leaves the choice to us.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Volumes {
-    pub snapshot_volumes: bool,
-    pub snapshot_move_data: bool,
+    pub snapshot_volumes: Option<bool>,
+    pub snapshot_move_data: Option<bool>,
     pub volume_snapshot_locations: Vec<String>,
-    pub default_volumes_to_fs_backup: bool,
+    pub default_volumes_to_fs_backup: Option<bool>,
+}
+
+impl Volumes {
+    /// Only a snapshot can be moved, so asking for the one asks for the other.
+    pub fn asks_for_snapshots(&self) -> bool {
+        self.snapshot_volumes.or(self.snapshot_move_data) == Some(true)
+    }
+
+    pub fn asks_for_files(&self) -> bool {
+        self.default_volumes_to_fs_backup == Some(true)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -116,6 +127,13 @@ impl Protection {
         around(&self.capture_order, vec![CaptureGroup { name: ALL.into(), filter, ..CaptureGroup::default() }])
     }
 
+    /// Each with the number of entries of the full capture order before it.
+    pub fn placed_volume_groups(&self) -> impl Iterator<Item = (usize, &CaptureGroup)> {
+        let default_group = place_of_default(&self.capture_order);
+        let shift = move |at: usize| usize::from(default_group.is_some_and(|default| default <= at));
+        self.volume_groups.iter().map(move |(at, group)| (at + shift(*at), group))
+    }
+
     /// With a step for the whole of each of the set's groups, if it lists none.
     ///
     /// Only the document can widen a step to the cluster: what the bucket holds is not the user's word.
@@ -130,14 +148,18 @@ impl Protection {
     }
 }
 
-/// An order of hooks alone has `default` before its first undo.
 fn around<T: Clone>(order: &[Entry<T>], default: Vec<T>) -> Vec<Entry<T>> {
-    let mut order = order.to_vec();
-    if work_in(&order).next().is_none() {
-        let at = order.iter().position(|entry| matches!(entry, Entry::Undo(_))).unwrap_or(order.len());
-        order.splice(at..at, default.into_iter().map(Entry::Work));
+    let mut full = order.to_vec();
+    if let Some(at) = place_of_default(order) {
+        full.splice(at..at, default.into_iter().map(Entry::Work));
     }
-    order
+    full
+}
+
+/// An order of hooks alone has the default groups or steps before its first undo.
+fn place_of_default<T>(order: &[Entry<T>]) -> Option<usize> {
+    let first_undo = order.iter().position(|entry| matches!(entry, Entry::Undo(_)));
+    work_in(order).next().is_none().then(|| first_undo.unwrap_or(order.len()))
 }
 
 impl RecoverStep {
@@ -290,15 +312,15 @@ fn group(fields: &mut Fields) -> CaptureGroup {
         name: entry_name(fields),
         filter: filter(fields),
         volumes: Volumes {
-            snapshot_volumes: fields.get("snapshotVolumes").flag(),
-            snapshot_move_data: fields.get("snapshotMoveData").flag(),
+            snapshot_volumes: fields.get("snapshotVolumes").optional_flag(),
+            snapshot_move_data: fields.get("snapshotMoveData").optional_flag(),
             volume_snapshot_locations: fields
                 .get("volumeSnapshotLocations")
                 .items()
                 .iter()
                 .filter_map(Field::name)
                 .collect(),
-            default_volumes_to_fs_backup: fields.get("defaultVolumesToFsBackup").flag(),
+            default_volumes_to_fs_backup: fields.get("defaultVolumesToFsBackup").optional_flag(),
         },
         allow_empty: fields.get("allowEmpty").flag(),
         allow_partial: fields.get("allowPartial").flag(),
@@ -349,4 +371,21 @@ pub(super) fn type_names(field: &Field) -> Vec<String> {
     // Velero's command line takes several in one string.
     let names = texts.iter().flat_map(|text| text.split(',')).map(|name| name.trim().to_lowercase());
     names.filter(|name| !name.is_empty()).sorted().dedup().collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::engine::Request;
+
+    #[test]
+    fn volume_settings_keep_the_digests_of_the_first_release() {
+        let digest = |volumes: Volumes| Request::meaning_of(&volumes);
+        let unset = Request::meaning_of(&serde_json::json!({}));
+        assert_eq!(digest(Volumes::default()), unset);
+        assert_eq!(digest(Volumes { snapshot_volumes: Some(false), ..Volumes::default() }), unset);
+        let moved = Volumes { snapshot_move_data: Some(true), ..Volumes::default() };
+        assert!(moved.asks_for_snapshots());
+        assert_eq!(digest(moved), Request::meaning_of(&serde_json::json!({"snapshotMoveData": true})));
+    }
 }

@@ -1,9 +1,11 @@
 //! `capture`: one verified Backup for each group, in order, then the foundation, then the manifest.
 
+mod incomplete;
 mod live;
 mod preview;
 mod retention;
 mod take;
+mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,19 +21,23 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
 use self::live::Selection;
+use self::volumes::{Lack, VolumeBackup};
+use super::api::DATA_UPLOADS;
 use super::archive::ObjectId;
 use super::hooks::{HasHooks, HookState, Hooks};
 use super::location::Location;
 use super::manifest::StoredBackup;
 use super::{Application, Manifest, Sets, Velero, catalog, stored};
-use crate::engine::{Journal, Operation, Plan, Request, Step, Summary};
-use crate::failure::{Failure, Reason, Result};
+use crate::engine::{Journal, Operation, Plan, Request, Step, StepState, Summary};
+use crate::failure::{Failure, Reason, Result, some_of};
 use crate::history::Lineage;
 use crate::k8s::{self, ResourceType};
 use crate::spec::{CaptureGroup, Entry, Protection, work_in};
 use crate::{names, s3};
 
 pub const OPERATION: &str = "capture";
+/// They tell how volumes can be copied. The first release's roles lack them, and a capture does what it can without.
+const OPTIONAL_READS: [&str; 4] = ["pods", "persistentvolumes", "volumesnapshotclasses", "volumereplicationgroups"];
 
 pub struct Capture {
     velero: Velero,
@@ -43,7 +49,15 @@ pub struct Capture {
     location: OnceCell<Location>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+/// What one Backup before the foundation is of.
+#[derive(Clone)]
+enum Part {
+    /// By its index among the groups.
+    Group(usize),
+    Volumes(VolumeBackup),
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Choices {
     nonce: String,
@@ -53,9 +67,15 @@ pub struct Choices {
     recovered_from: Vec<String>,
     lineage: Option<Lineage>,
     types: Vec<ResourceType>,
-    /// By the index of the group, with the foundation last: how many Backups have been rejected.
+    /// By the index of the part, with the foundation last: how many Backups have been rejected.
     attempts: BTreeMap<usize, u32>,
     taken: BTreeMap<usize, StoredBackup>,
+    /// The PVCs that each of those has failed to copy.
+    #[serde(default)]
+    lacks: BTreeMap<usize, BTreeMap<String, Lack>>,
+    /// Of an incomplete set that has outlived its record. All that is left to do is to say so again.
+    #[serde(default)]
+    committed_before: Option<Summary>,
     time: Option<Timestamp>,
     hooks: HookState,
     preview: preview::Preview,
@@ -83,8 +103,9 @@ impl HasHooks for Choices {
 }
 
 impl Choices {
-    fn accept(&mut self, index: usize, backup: StoredBackup, now: Timestamp) {
-        self.taken.insert(index, backup);
+    fn accept(&mut self, index: usize, accepted: take::Accepted, now: Timestamp) {
+        self.taken.insert(index, accepted.backup);
+        self.lacks.insert(index, accepted.lacks);
         self.time = Some(now);
     }
 }
@@ -136,9 +157,31 @@ impl Capture {
         Hooks { velero: &self.velero, application: &self.application }
     }
 
-    async fn take_group(&self, journal: &Journal<Choices>, index: usize) -> Result<()> {
-        let (choices, group) = (journal.choices(), &self.groups[index]);
-        let volumes = Some(&group.volumes).filter(|_| !choices.preview.skips_volumes.contains(&index));
+    /// The document's order, with the Backups of volumes in their places.
+    fn parts(&self, choices: &Choices) -> Vec<Entry<Part>> {
+        let volumes_at = |at| {
+            let here = choices.preview.volumes.backups.iter().filter(move |backup| backup.at == at);
+            here.map(|backup| Entry::Work(Part::Volumes(backup.clone())))
+        };
+        let mut parts = volumes_at(0).collect_vec();
+        for (index, entry) in self.order.iter().enumerate() {
+            parts.push(match entry {
+                Entry::Work(_) => Entry::Work(Part::Group(work_in(&self.order[..index]).count())),
+                Entry::Hook(hook) => Entry::Hook(hook.clone()),
+                Entry::Undo(name) => Entry::Undo(name.clone()),
+            });
+            parts.extend(volumes_at(index + 1));
+        }
+        parts
+    }
+
+    fn index_of_foundation(&self, choices: &Choices) -> usize {
+        self.groups.len() + choices.preview.volumes.backups.len()
+    }
+
+    async fn take_group(&self, journal: &Journal<Choices>, index: usize, group_index: usize) -> Result<()> {
+        let (choices, group) = (journal.choices(), &self.groups[group_index]);
+        let volumes = Some(&group.volumes).filter(|_| !choices.preview.skips_volumes.contains(&group_index));
         let subject = take::Subject::Group { selection: self.selection(group, &choices.types)?, volumes };
         self.take(journal, index, group, &subject).await
     }
@@ -151,14 +194,15 @@ impl Capture {
         let selected = self.groups.iter().flat_map(|group| catalog::select(&choices.types, &group.filter)).flatten();
         let selected: BTreeSet<String> = selected.filter(|of| !of.group.is_empty()).map(ResourceType::name).collect();
         let held = choices.taken.values().flat_map(|backup| backup.objects.keys());
-        let held = held.filter(|name| selected.contains(*name)).unique();
+        let held = held.filter(|name| selected.contains(*name) && *name != DATA_UPLOADS).unique();
         let found = try_join_all(held.map(|name| definitions.get_metadata_opt(name))).await?;
         let custom = found.iter().flatten().map(ResourceExt::name_any).collect_vec();
         let needed = custom.iter().map(|name| ObjectId::new(catalog::DEFINITIONS, None, name));
         let needed = needed.chain([ObjectId::new(catalog::NAMESPACES, None, &self.application.namespace)]).collect();
         let group = CaptureGroup { name: "foundation".into(), ..CaptureGroup::default() };
         let samples = self.samples(&choices, &custom).await?;
-        self.take(journal, self.groups.len(), &group, &take::Subject::Foundation { custom, needed, samples }).await
+        let subject = take::Subject::Foundation { custom, needed, samples };
+        self.take(journal, self.index_of_foundation(&choices), &group, &subject).await
     }
 
     /// Selectors that spare the foundation most objects of these types: the labels of one object of each.
@@ -166,7 +210,7 @@ impl Capture {
     /// Velero lists every type for every selector, so they pay only for few types with many objects.
     async fn samples(&self, choices: &Choices, custom: &[String]) -> Result<Vec<LabelSelector>> {
         let held = choices.taken.values().flat_map(|backup| &backup.objects).filter(|(name, _)| custom.contains(name));
-        let is_first_attempt = !choices.attempts.contains_key(&self.groups.len());
+        let is_first_attempt = !choices.attempts.contains_key(&self.index_of_foundation(choices));
         if !is_first_attempt || held.map(|(_, count)| count).sum::<usize>() < 50 * custom.len().pow(2) {
             return Ok(Vec::new());
         }
@@ -181,6 +225,12 @@ impl Capture {
     }
 
     fn manifest(&self, choices: &Choices) -> Option<Manifest> {
+        let mut groups = Vec::new();
+        let mut volumes = Vec::new();
+        for (index, part) in work_in(&self.parts(choices)).enumerate() {
+            let backups = if matches!(part, Part::Group(_)) { &mut groups } else { &mut volumes };
+            backups.push(choices.taken.get(&index)?.clone());
+        }
         Some(Manifest {
             format: s3::Format,
             request_id: self.request.id.clone(),
@@ -190,13 +240,27 @@ impl Capture {
             namespace_uid: choices.namespace_uid.clone(),
             recovered_from: choices.recovered_from.clone(),
             lineage: choices.lineage.clone(),
-            incomplete: Vec::new(),
+            incomplete: self.incomplete(choices).into_keys().map(str::to_owned).collect(),
             time: choices.time?,
-            foundation: choices.taken.get(&self.groups.len())?.clone(),
-            groups: (0..self.groups.len()).map(|index| choices.taken.get(&index).cloned()).collect::<Option<_>>()?,
-            volumes: Vec::new(),
+            foundation: choices.taken.get(&self.index_of_foundation(choices))?.clone(),
+            groups,
+            volumes,
             types: choices.types.clone(),
         })
+    }
+
+    /// For a request whose incomplete set is there, and whose record is not.
+    fn choices_after(&self, set: &Manifest, location: &Location) -> Choices {
+        let lack = Lack { group: String::new(), why: "it could not be copied at the time".into() };
+        let mut choices = Choices {
+            location: location.name.clone(),
+            namespace_uid: set.namespace_uid.clone(),
+            lineage: Some(set.lineage()),
+            committed_before: Some(set.summary().fact("incomplete", &set.incomplete)),
+            ..Choices::default()
+        };
+        choices.preview.volumes.uncopied = set.incomplete.iter().map(|pvc| (pvc.clone(), lack.clone())).collect();
+        choices
     }
 
     /// The one write that makes the set exist. Before it, a crash leaves only Backups that nothing refers to.
@@ -241,12 +305,11 @@ impl Operation for Capture {
                 ..all.clone()
             }));
         }
-        self.velero
-            .require_rights(
-                "capture",
-                [rights, k8s::rights_of("capture-cluster", None), self.hooks().rights(&self.order)].concat(),
-            )
-            .await
+        let home = Some(self.velero.namespace.as_str());
+        let mut own = ["records", "location", "capture"].map(|role| k8s::rights_of(role, home)).concat();
+        own.extend(k8s::rights_of("capture-cluster", None));
+        own.retain(|right| !OPTIONAL_READS.contains(&right.resource.as_str()));
+        cluster.require_rights([own, rights, self.hooks().rights(&self.order)].concat()).await
     }
 
     async fn plan(&self) -> Result<Plan<Choices>> {
@@ -260,7 +323,10 @@ impl Operation for Capture {
         let sets = Sets::new(location.bucket.clone(), &self.application);
         if let Some(set) = sets.get(&self.request.id).await? {
             self.request.check_meaning(&set.meaning)?;
-            return Ok(Plan::DoneBefore(set.summary()));
+            return Ok(match set.incomplete.is_empty() {
+                true => Plan::DoneBefore(set.summary()),
+                false => Plan::Run(self.choices_after(&set, &location)),
+            });
         }
         if location.read_only {
             let read_only =
@@ -274,28 +340,43 @@ impl Operation for Capture {
             self.lineage(&sets, &namespace_uid),
             self.velero.require_available(&location.name),
         )?;
+        self.note_lacks(&preview.volumes.uncopied);
         let choices = Choices {
             nonce: names::random(),
             location: location.name.clone(),
-            recovered_from: Vec::new(),
             lineage: Some(lineage),
             namespace_uid,
             types,
-            attempts: BTreeMap::new(),
-            taken: BTreeMap::new(),
-            time: None,
-            hooks: HookState::default(),
             preview,
-            expired: None,
+            ..Choices::default()
         };
         self.location.set(location).ok();
         Ok(Plan::Run(choices))
     }
 
     fn steps<'a>(&'a self, journal: &'a Journal<Choices>) -> Vec<Step<'a>> {
-        let mut steps = self.hooks().steps(&self.order, journal, |index, CaptureGroup { name, .. }| {
-            let summary = format!("back up the group '{name}', and verify it in S3");
-            vec![Step::new(format!("Backup--{name}"), summary, async move || self.take_group(journal, index).await)]
+        let choices = journal.choices();
+        let check = match some_of(self.incomplete(&choices).keys()) {
+            pvcs if pvcs.is_empty() => "see that the set holds the data of its PVCs".to_owned(),
+            pvcs => format!("fail, because the set lacks the data of the PVCs {pvcs}"),
+        };
+        let check = Step::new(incomplete::STEP, check, async || self.check_volumes(&journal.choices()));
+        if choices.committed_before.is_some() {
+            return vec![check];
+        }
+        let mut steps = self.hooks().steps(&self.parts(&choices), journal, |index, part| match part.clone() {
+            Part::Group(group) => {
+                let name = &self.groups[group].name;
+                let summary = format!("back up the group '{name}', and verify it in S3");
+                vec![Step::new(format!("Backup--{name}"), summary, async move || {
+                    self.take_group(journal, index, group).await
+                })]
+            }
+            Part::Volumes(planned) => {
+                let id = format!("BackupVolumes--{}", planned.group);
+                let summary = format!("back up the PVCs {}, and verify that in S3", some_of(planned.pvcs.keys()));
+                vec![Step::new(id, summary, async move || self.take_volumes(journal, index, &planned).await)]
+            }
         });
         let foundation = "back up the Namespace and the definitions that the groups need";
         let prune = format!("delete what is no longer to be kept ({}), and failed captures", self.protection.keep);
@@ -304,12 +385,23 @@ impl Operation for Capture {
             Step::new("Commit", "write the set's manifest", async || self.commit(journal).await),
             Step::new("Prune", prune, async || self.prune(journal).await),
         ]);
+        let volumes = &choices.preview.volumes;
+        steps.extend((!volumes.backups.is_empty() || !volumes.uncopied.is_empty()).then_some(check));
         steps
     }
 
     fn summary(&self, choices: &Choices) -> Summary {
+        if let Some(summary) = &choices.committed_before {
+            return summary.clone();
+        }
         let begun = || Summary::new(format!("set '{}' of {}", self.request.id, self.application.target()));
-        choices.preview.add_to(self.manifest(choices).map_or_else(begun, |manifest| manifest.summary()))
+        let summary = self.manifest(choices).map_or_else(begun, |manifest| manifest.summary());
+        choices.preview.add_to(summary).fact("incomplete", self.incomplete(choices).into_keys().collect_vec())
+    }
+
+    fn aftermath(&self, journal: &Journal<Choices>) -> Option<String> {
+        let is_committed = journal.state_of(incomplete::STEP) != StepState::Pending;
+        is_committed.then(|| "But a committed set never changes: only a new request id captures the data.".to_owned())
     }
 
     async fn tidy_up_after_others(&self) -> Result<()> {

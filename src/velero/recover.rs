@@ -147,7 +147,7 @@ impl Recover {
         let check = async || {
             let location = self.velero.chosen_location(&choices.location).await?;
             let mut set = self.check_set(location, &SetChoice::Id(choices.set.clone())).await?;
-            self.set_aside(&mut set, &choices.volumes.spared);
+            self.set_aside(&mut set, &choices.volumes);
             Ok(set)
         };
         self.checked.get_or_try_init(check).await
@@ -261,6 +261,7 @@ impl Operation for Recover {
                 self.restore_foundation(journal).await
             }),
         ];
+        steps.extend(self.volume_steps(journal, &choices.volumes));
         steps.extend(self.hooks().steps(&self.order(&choices.groups), journal, |index, step| {
             let ((group, objects), gates) = (&choices.steps[index], step.wait_for.clone());
             let summary = format!("restore {objects} objects from the group '{group}'");

@@ -11,6 +11,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
+use super::api::DATA_UPLOADS;
 use super::archive::{self, ObjectId};
 use super::item::Item;
 use super::manifest::{StoredBackup, StoredFile};
@@ -278,7 +279,9 @@ pub async fn inspect(
     let listed: BTreeSet<ObjectId> = list.objects(types).map(|(id, _)| id).collect();
     // Velero lists an object before it writes it, so after an error the list may name more.
     let unwritten = listed.difference(held).filter(|_| phase == "Completed");
-    match some_of(held.difference(&listed).chain(unwritten)) {
+    // Once it has moved a snapshot, it adds the record of that to the tarball, and leaves the list as it was.
+    let unlisted = held.difference(&listed).filter(|id| id.type_name != DATA_UPLOADS);
+    match some_of(unlisted.chain(unwritten)) {
         odd if odd.is_empty() => Ok(reading),
         odd => Err(damaged(format!("the tarball and the resource list in {url} disagree on {odd}"))),
     }

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
 use kube::api::ListParams;
 use serde::{Deserialize, Serialize};
 
 use super::Capture;
 use super::live::{Incarnation, Selection};
+use super::volumes::{OPT_IN, OPT_OUT, VolumePlan, lists};
 use crate::engine::Summary;
 use crate::failure::{Reason, Result, some_of};
 use crate::k8s::{self, ResourceType};
@@ -31,6 +31,9 @@ pub struct Preview {
     /// From each claim that is to be copied to the name of its group.
     #[serde(default)]
     pub copied: BTreeMap<String, String>,
+    /// For the other PVCs.
+    #[serde(default)]
+    pub volumes: VolumePlan,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -43,7 +46,9 @@ struct GroupPreview {
 
 impl Preview {
     pub fn add_to(&self, summary: Summary) -> Summary {
-        summary.fact("groups", &self.groups).fact("uncovered", &self.uncovered)
+        let planned = self.volumes.backups.iter().flat_map(|backup| &backup.pvcs);
+        let methods: BTreeMap<_, _> = planned.filter_map(|(pvc, method)| Some((pvc, (*method)?))).collect();
+        summary.fact("groups", &self.groups).fact("uncovered", &self.uncovered).fact("volumes", methods)
     }
 }
 
@@ -54,14 +59,15 @@ impl Capture {
         let (everything, selected) = (Filter::default(), selections.iter().flat_map(|it| it.types.iter().copied()));
         let all = catalog::select(types, &everything)?.into_iter().chain(selected).unique_by(|of| of.name()).collect();
         let live = Selection { namespace, types: all, filter: &everything }.list_what_we_may(cluster).await?.objects;
-        let has_claims = live.keys().any(|id| id.type_name == CLAIMS) && live.keys().any(|id| id.type_name == PODS);
-        let pods = if has_claims {
+        let has_claims = live.keys().any(|id| id.type_name == CLAIMS);
+        let pods = if has_claims && live.keys().any(|id| id.type_name == PODS) {
             cluster.api::<Pod>(namespace).list(&ListParams::default()).await?.items
         } else {
             Vec::new()
         };
 
         let (mut preview, mut covered) = (Preview::default(), BTreeSet::new());
+        let mut pvcs_held = Vec::new();
         for (index, (group, selection)) in self.groups.iter().zip(&selections).enumerate() {
             let names: BTreeSet<String> = selection.types.iter().map(|of| of.name()).collect();
             let takes = |(id, it): &(&ObjectId, &Incarnation)| {
@@ -94,7 +100,17 @@ impl Capture {
                 types: some_of(counts),
             });
             preview.copied.extend(fresh.into_iter().map(|claim| (claim, group.name.clone())));
+            pvcs_held.push(if names.contains(CLAIMS) { pvcs_of(&held, &pods) } else { BTreeSet::new() });
             covered.extend(held);
+        }
+        if has_claims {
+            preview.volumes = self.plan_volumes(types, pvcs_held, &preview.copied, &pods).await?;
+        }
+        for backup in &preview.volumes.backups {
+            if let Some(group) = preview.groups.iter_mut().find(|it| it.group == backup.group) {
+                group.volumes += backup.pvcs.values().flatten().count();
+            }
+            covered.extend(live.keys().filter(|id| id.type_name == CLAIMS && backup.pvcs.contains_key(id.own_name())));
         }
 
         // What a controller or the cluster makes again is no loss.
@@ -115,23 +131,27 @@ impl Capture {
     }
 }
 
+/// Of a group that takes their type. Velero adds those of its pods, whatever their labels.
+fn pvcs_of(held: &BTreeSet<&ObjectId>, pods: &[Pod]) -> BTreeSet<String> {
+    let selected = held.iter().filter(|id| id.type_name == CLAIMS).map(|id| id.own_name().to_owned());
+    let pods = pods.iter().filter(|pod| held.contains(&ObjectId::of(PODS, &pod.metadata)));
+    selected.chain(pods.flat_map(k8s::claims_of).cloned()).collect()
+}
+
 /// The claims whose data Velero would copy for a group that holds these objects.
 fn copies(group: &CaptureGroup, held: &BTreeSet<&ObjectId>, pods: &[Pod]) -> impl Iterator<Item = String> {
     let by_file_system = pods
         .iter()
         .filter(|pod| !k8s::has_ended(pod) && held.contains(&ObjectId::of(PODS, &pod.metadata)))
         .flat_map(move |pod| {
-            let lists = |key: &str, name: &str| {
-                pod.annotations().get(key).is_some_and(|names| names.split(',').any(|it| it == name))
-            };
-            let is_copied = move |name: &str| match group.volumes.default_volumes_to_fs_backup {
-                true => !lists("backup.velero.io/backup-volumes-excludes", name),
-                false => lists("backup.velero.io/backup-volumes", name),
+            let is_copied = move |name: &str| match group.volumes.asks_for_files() {
+                true => !lists(pod, OPT_OUT, name),
+                false => lists(pod, OPT_IN, name),
             };
             let volumes =
                 pod.spec.iter().flat_map(|spec| &spec.volumes).flatten().filter(move |volume| is_copied(&volume.name));
             volumes.filter_map(|volume| Some(volume.persistent_volume_claim.as_ref()?.claim_name.clone()))
         });
-    let by_snapshot = held.iter().filter(|id| id.type_name == CLAIMS && group.volumes.snapshot_volumes);
+    let by_snapshot = held.iter().filter(|id| id.type_name == CLAIMS && group.volumes.asks_for_snapshots());
     by_file_system.chain(by_snapshot.map(|id| id.own_name().to_owned())).unique()
 }

@@ -11,9 +11,10 @@ use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
 use kube::api::{DynamicObject, ListParams, ObjectMeta};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::live::{Live, Selection};
+use super::volumes::{Lack, VolumeBackup};
 use super::{Capture, Choices};
 use crate::engine::Journal;
 use crate::failure::{Class, Failure, Reason, Result, some_of};
@@ -40,8 +41,23 @@ pub enum Subject<'a> {
         /// Absent if an earlier group has copied all its volumes.
         volumes: Option<&'a Volumes>,
     },
+    /// The PVCs that no group copies itself.
+    Volumes {
+        selection: Selection<'a>,
+        planned: &'a VolumeBackup,
+        settings: &'a Volumes,
+        has_snapshots: bool,
+        policy: Value,
+    },
     /// Velero adds the definition of each custom type of which a Backup holds an object, and only those.
     Foundation { custom: Vec<String>, needed: BTreeSet<ObjectId>, samples: Vec<LabelSelector> },
+}
+
+/// A Backup that counts.
+pub struct Accepted {
+    pub backup: StoredBackup,
+    /// The PVCs that a Backup of volumes has failed to copy.
+    pub lacks: BTreeMap<String, Lack>,
 }
 
 enum Rejection {
@@ -61,7 +77,9 @@ impl Capture {
     ) -> Result<()> {
         let choices = journal.choices();
         let (location, progress) = (self.location(&choices).await?, &self.velero.cluster.progress);
-        let name_of = |attempt| self.application.attempt_name(&group.name, &choices.nonce, index, attempt);
+        let label =
+            if matches!(subject, Subject::Volumes { .. }) { &format!("{}-volumes", group.name) } else { &group.name };
+        let name_of = |attempt| self.application.attempt_name(label, &choices.nonce, index, attempt);
         let (started, mut setbacks) = (std::time::Instant::now(), 0);
         let mut pauses = Pauses::between(Duration::from_secs(1), Duration::from_secs(15));
         loop {
@@ -70,9 +88,9 @@ impl Capture {
                 self.velero.delete_backup(location, &name_of(attempt - 1), &self.request).await?;
             }
             let rejection = match self.attempt(&choices, &name_of(attempt), group, subject).await? {
-                Ok(backup) => {
+                Ok(accepted) => {
                     let now = self.velero.cluster.now().await?;
-                    return journal.choose(|choices| choices.accept(index, backup, now)).await;
+                    return journal.choose(|choices| choices.accept(index, accepted, now)).await;
                 }
                 Err(rejection) => rejection,
             };
@@ -104,19 +122,23 @@ impl Capture {
         name: &str,
         group: &CaptureGroup,
         subject: &Subject<'_>,
-    ) -> Result<Result<StoredBackup, Rejection>> {
+    ) -> Result<Result<Accepted, Rejection>> {
         let (velero, location) = (&self.velero, self.location(choices).await?);
         let before = self.start(location, name, subject).await?;
 
         let logs = format!("See `velero -n {} backup logs {name}`.", velero.namespace);
         let failed = |how: String| Reason::BackupFailed.failed(format!("the Backup {name} is {how}")).hint(&logs);
-        let is_partial = match velero.await_end(&BACKUP, name).await? {
+        let end = velero.await_end(&BACKUP, name).await?;
+        if matches!(subject, Subject::Volumes { .. }) {
+            k8s::delete_own(&velero.cluster.api::<ConfigMap>(&velero.namespace), name, &self.request).await?;
+        }
+        let is_partial = match end {
             End::Completed => false,
             End::Lost(how) => return Ok(Err(Rejection::Setback(failed(how)))),
             End::Failed(how) => return Ok(Err(Rejection::Bad(failed(how)))),
             End::PartiallyFailed => {
                 let errors = stored::backup_errors(&location.bucket, name).await?;
-                let partial = failed(format!("PartiallyFailed: {}", some_of(errors.lines())));
+                let partial = failed(format!("PartiallyFailed: {}", some_of(errors.lines().map(k8s::redact_blindly))));
                 // Some type, which need not be the application's, has been removed since we listed them.
                 if errors.all_show(&[NOT_SERVED]) {
                     return Ok(Err(Rejection::Setback(partial)));
@@ -145,8 +167,16 @@ impl Capture {
             };
         let objects = held.iter().counts_by(|id| id.type_name.clone()).into_iter().collect();
         let stored = StoredBackup { group: group.name.clone(), name: name.to_owned(), objects, files };
+        let lacks = match subject {
+            Subject::Volumes { planned, .. } => planned.lacks(&self.application.namespace, &data, &held),
+            _ => BTreeMap::new(),
+        };
+        let stored = Accepted { backup: stored, lacks: self.still_bound(lacks).await? };
+        self.note_lacks(&stored.lacks);
 
-        if let (Subject::Group { .. }, Some(claims)) = (subject, self.uncopied(choices, group, &data).await?) {
+        if let Subject::Group { .. } = subject
+            && let Some(claims) = self.uncopied(choices, group, &data).await?
+        {
             let empty =
                 Reason::BackupIncomplete.failed(format!("the Backup {name} lacks the data of the claims {claims}"));
             if !group.allow_partial {
@@ -158,7 +188,7 @@ impl Capture {
         }
         let missing = match subject {
             Subject::Foundation { needed, .. } => needed.difference(&held).cloned().collect(),
-            Subject::Group { selection, .. } => {
+            Subject::Group { selection, .. } | Subject::Volumes { selection, .. } => {
                 let absent = before.objects.iter().filter(|(id, _)| !held.contains(id)).collect();
                 selection.survivors(&velero.cluster, absent).await?
             }
@@ -168,7 +198,8 @@ impl Capture {
         }
         let incomplete =
             Reason::BackupIncomplete.failed(format!("the Backup {name} lacks {}", some_of(&missing))).hint(&logs);
-        let unseen = missing.iter().map(|id| &id.type_name).dedup().filter(|of| !stored.objects.contains_key(*of));
+        let unseen =
+            missing.iter().map(|id| &id.type_name).dedup().filter(|of| !stored.backup.objects.contains_key(*of));
         Ok(match (subject, some_of(unseen)) {
             // A sample may have gone meanwhile. The step's next try takes every object.
             (Subject::Foundation { samples, .. }, _) if !samples.is_empty() => {
@@ -190,14 +221,18 @@ impl Capture {
     /// The bound claims that the group was to copy, and has not. Velero passes over one that it cannot, with no error.
     async fn uncopied(&self, choices: &Choices, group: &CaptureGroup, data: &VolumeData) -> Result<Option<String>> {
         let asked = choices.preview.copied.iter().filter(|(_, by)| **by == group.name);
-        let mut lacked: BTreeMap<_, _> = asked.filter_map(|(claim, _)| Some((claim, data.lack_of(claim)?))).collect();
-        if lacked.is_empty() {
-            return Ok(None);
+        let lacked = asked.filter_map(|(claim, _)| Some((claim.clone(), data.lack_of(claim)?))).collect();
+        Ok(Some(some_of(self.still_bound(lacked).await?.values())).filter(|claims| !claims.is_empty()))
+    }
+
+    /// A PVC that has no volume has no data to lose.
+    async fn still_bound<T>(&self, mut by_pvc: BTreeMap<String, T>) -> Result<BTreeMap<String, T>> {
+        if !by_pvc.is_empty() {
+            let pvcs = self.velero.cluster.api::<PersistentVolumeClaim>(&self.application.namespace);
+            let pvcs = pvcs.list(&ListParams::default()).await?;
+            by_pvc.retain(|name, _| pvcs.iter().any(|pvc| pvc.name_any() == *name && k8s::is_bound(pvc)));
         }
-        let claims = self.velero.cluster.api::<PersistentVolumeClaim>(&self.application.namespace);
-        let bound = claims.list(&ListParams::default()).await?.into_iter().filter(k8s::is_bound);
-        Ok(Some(some_of(bound.filter_map(|claim| lacked.remove(&claim.name_any()))))
-            .filter(|claims| !claims.is_empty()))
+        Ok(by_pvc)
     }
 
     /// Creates the Backup unless an earlier run has, and gives what was live when it was created.
@@ -208,7 +243,7 @@ impl Capture {
         }
         let list = async {
             match subject {
-                Subject::Group { selection, .. } => selection.list(cluster).await,
+                Subject::Group { selection, .. } | Subject::Volumes { selection, .. } => selection.list(cluster).await,
                 Subject::Foundation { custom, .. } => {
                     Ok(Live { types: [custom, &[NAMESPACES.to_owned()][..]].concat(), ..Live::default() })
                 }
@@ -219,8 +254,21 @@ impl Capture {
             return Err(Reason::UnknownType.failed("the group's types are no longer served"));
         }
         let mut backup = self.backup(name, location, &live.types, subject);
-        if matches!(subject, Subject::Group { volumes: None, .. }) {
-            self.skip_volumes(&mut backup).await?;
+        match subject {
+            // Pods' annotations have Velero copy their volumes in every Backup that holds them, unless a policy says not to.
+            Subject::Group { volumes: None, .. } => {
+                let shared = ObjectMeta {
+                    name: Some(SKIP_VOLUMES.into()),
+                    labels: Some([(k8s::EXCLUDE_FROM_BACKUP.into(), "true".into())].into()),
+                    ..ObjectMeta::default()
+                };
+                self.attach_policy(&mut backup, shared, &json!([{"conditions": {}, "action": {"type": "skip"}}]))
+                    .await?;
+            }
+            Subject::Volumes { policy, .. } => {
+                self.attach_policy(&mut backup, k8s::own_metadata(name, &self.request), policy).await?;
+            }
+            _ => {}
         }
         let backup = k8s::create_own(&backups, &backup).await?;
         // For a Backup that we adopt, the list is later than its start.
@@ -239,36 +287,44 @@ impl Capture {
             "snapshotVolumes": false,
             "defaultVolumesToFsBackup": false,
         });
-        if let Subject::Foundation { samples, .. } = subject {
-            apply_filter(&mut spec, &Filter { selectors: samples.clone(), cluster_scoped: true, ..Filter::default() });
-        }
-        if let Subject::Group { selection, volumes } = subject {
-            apply_filter(&mut spec, selection.filter);
-            for (setting, value) in json!(volumes).as_object().into_iter().flatten() {
-                spec[setting] = value.clone();
+        match subject {
+            Subject::Foundation { samples, .. } => {
+                apply_filter(
+                    &mut spec,
+                    &Filter { selectors: samples.clone(), cluster_scoped: true, ..Filter::default() },
+                );
             }
-            if volumes.is_some_and(|volumes| volumes.snapshot_volumes) {
-                admit_snapshots(&mut spec);
+            Subject::Group { selection, volumes } => {
+                apply_filter(&mut spec, selection.filter);
+                volumes.iter().for_each(|volumes| apply_volumes(&mut spec, volumes));
+                if volumes.is_some_and(Volumes::asks_for_snapshots) {
+                    admit_snapshots(&mut spec);
+                }
+            }
+            Subject::Volumes { selection, settings, has_snapshots, .. } => {
+                apply_filter(&mut spec, selection.filter);
+                apply_volumes(&mut spec, settings);
+                if *has_snapshots {
+                    admit_snapshots(&mut spec);
+                }
             }
         }
         BACKUP.object(k8s::own_metadata(name, &self.request), json!({"spec": spec}))
     }
 
-    /// Pods' annotations have Velero copy their volumes in every Backup that holds them, unless a policy says not to.
-    async fn skip_volumes(&self, backup: &mut DynamicObject) -> Result<()> {
-        let policy = json!({"version": "v1", "volumePolicies": [{"conditions": {}, "action": {"type": "skip"}}]});
-        let metadata = ObjectMeta {
-            name: Some(SKIP_VOLUMES.into()),
-            labels: Some([(k8s::EXCLUDE_FROM_BACKUP.into(), "true".into())].into()),
-            ..ObjectMeta::default()
-        };
-        let config_map = ConfigMap {
-            metadata,
-            data: Some([("policy.yaml".into(), policy.to_string())].into()),
-            ..ConfigMap::default()
-        };
-        k8s::create_or_get(&self.velero.cluster.api(&self.velero.namespace), &config_map).await?;
-        backup.data["spec"]["resourcePolicy"] = json!({"kind": "configmap", "name": SKIP_VOLUMES});
-        Ok(())
+    async fn attach_policy(&self, backup: &mut DynamicObject, metadata: ObjectMeta, rules: &Value) -> Result<()> {
+        backup.data["spec"]["resourcePolicy"] = json!({"kind": "configmap", "name": metadata.name});
+        let policy = json!({"version": "v1", "volumePolicies": rules});
+        let data = Some([("policy.yaml".into(), policy.to_string())].into());
+        let config_map = ConfigMap { metadata, data, ..ConfigMap::default() };
+        k8s::create_or_get(&self.velero.cluster.api(&self.velero.namespace), &config_map).await.map(drop)
     }
+}
+
+/// Every setting is spelt out, because Velero's server may have defaults of its own.
+fn apply_volumes(spec: &mut Value, volumes: &Volumes) {
+    spec["snapshotVolumes"] = volumes.asks_for_snapshots().into();
+    spec["snapshotMoveData"] = (volumes.snapshot_move_data == Some(true)).into();
+    spec["volumeSnapshotLocations"] = json!(volumes.volume_snapshot_locations);
+    spec["defaultVolumesToFsBackup"] = volumes.asks_for_files().into();
 }

@@ -1,9 +1,10 @@
 //! Which selected objects are not restored, so that nothing runs twice and nothing that has ended runs again.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::HashSet;
 
 use super::Recover;
 use super::plan::CheckedSet;
+use super::volumes::VolumePlan;
 use crate::velero::archive::ObjectId;
 use crate::velero::catalog::{JOBS, PODS};
 use crate::velero::item::{Item, Nature};
@@ -33,9 +34,22 @@ pub fn makers(item: &Item) -> impl Iterator<Item = ObjectId> + use<> {
 }
 
 impl Recover {
-    /// Moves them from each step's `objects` to its `left`. `spared` are pods that would overwrite a live claim.
-    pub(super) fn set_aside(&self, set: &mut CheckedSet, spared: &BTreeSet<String>) {
-        let is_spared = |item: &Item| item.id.type_name == PODS && spared.contains(item.id.own_name());
+    /// Whether the PVC is not ours to restore: its pod makes an ephemeral one, and Ramen brings back its own.
+    pub(super) fn leaves_pvc(&self, pvc: &Item, volumes: &VolumePlan) -> bool {
+        let is_ramens = match &volumes.ramens {
+            Some(ramens) => ramens.contains(pvc.id.own_name()),
+            None => self.protection.ramens_claims.iter().any(|selector| pvc.labels.matches(selector)),
+        };
+        is_ramens || pvc.controller().is_some_and(|owner| owner.kind == "Pod")
+    }
+
+    /// Moves them from each step's `objects` to its `left`. It starts afresh if it has been done before.
+    pub(super) fn set_aside(&self, set: &mut CheckedSet, volumes: &VolumePlan) {
+        for step in set.steps.iter_mut().filter(|step| !step.left.is_empty()) {
+            step.objects.append(&mut step.left);
+            step.objects.sort_by(|one, other| one.id.cmp(&other.id));
+        }
+        let is_spared = |item: &Item| item.id.type_name == PODS && volumes.spared.contains(item.id.own_name());
         let (mut makers_restored, mut needed_for_data) = (HashSet::new(), HashSet::new());
         for step in &set.steps {
             let can_make = |id: &&ObjectId| {
@@ -53,10 +67,7 @@ impl Recover {
         }
         let is_left = |item: &Item| match item.nature {
             Nature::Generated | Nature::Spent => true,
-            Nature::Claim(_) => {
-                let is_ephemeral = item.controller().is_some_and(|owner| owner.kind == "Pod");
-                is_ephemeral || self.protection.ramens_claims.iter().any(|selector| item.labels.matches(selector))
-            }
+            Nature::Claim(_) => self.leaves_pvc(item, volumes),
             _ => {
                 is_spared(item)
                     || (makers(item).any(|maker| makers_restored.contains(&maker))

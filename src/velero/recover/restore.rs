@@ -68,7 +68,8 @@ impl Recover {
         };
         self.check_unfilled(&journal.choices().volumes, step, step.objects.iter().zip(&states))?;
         if !journal.choices().books.begun.contains_key(&index) {
-            journal.choose(|choices| _ = choices.books.begun.insert(index, step.tally(&states))).await?;
+            let found = journal.choices().volumes.as_found(index, step, &states);
+            journal.choose(|choices| _ = choices.books.begun.insert(index, step.tally(&found))).await?;
         }
 
         let mut shortfall = self.write(journal, index, &states).await?;

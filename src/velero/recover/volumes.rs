@@ -1,10 +1,14 @@
 //! Sees to it that no claim comes back stuck, or empty without the document's consent, and that none is overwritten.
 
+mod ahead;
+mod filler;
+mod planning;
+mod standing;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use itertools::Itertools;
-use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolume, PersistentVolumeClaim, Pod};
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
 use k8s_openapi::api::storage::v1::StorageClass;
 use kube::ResourceExt;
 use kube::api::ListParams;
@@ -14,17 +18,18 @@ use serde_json::{Value, json};
 
 use super::compare::State;
 use super::modifiers::Modifier;
-use super::plan::{CheckedSet, Group, PlannedStep};
-use super::{Recover, history, left};
+use super::plan::{Group, PlannedStep};
+use super::{Recover, left};
 use crate::failure::{Reason, Result, some_of};
 use crate::k8s::{self, Seen};
+use crate::velero::api::{End, RESTORE, restores_moved_data};
 use crate::velero::catalog::{CLAIMS, PODS};
-use crate::velero::item::{Claim, Item, Nature};
+use crate::velero::item::{HOLDS_DATA, Item};
 
 /// Decided before the first write, because afterwards a restored claim looks like one that was always there.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct VolumePlan {
-    /// Pods that are not restored, because Velero would write their files over a claim that exists.
+    /// Pods that are not restored, because Velero would write their files over a claim that exists by then.
     pub spared: BTreeSet<String>,
     /// The claims that are to be created.
     missing: BTreeSet<String>,
@@ -34,6 +39,24 @@ pub struct VolumePlan {
     rebound: BTreeMap<String, String>,
     /// Those that are to get the set's files or snapshot, until Velero has been seen to fill them.
     pub unfilled: BTreeSet<String>,
+    /// The PVCs that are left to a live Ramen. The first release left it all that the document's selectors matched.
+    #[serde(default)]
+    pub ramens: Option<BTreeSet<String>>,
+    /// The PVCs that get their data from the set.
+    #[serde(default)]
+    with_data: BTreeSet<String>,
+    /// Those of them whose snapshot has to be downloaded.
+    #[serde(default)]
+    moved: BTreeSet<String>,
+    /// Whether an earlier recovery has left filler pods behind.
+    #[serde(default)]
+    has_old_fillers: bool,
+    /// What is restored ahead of the document's steps.
+    #[serde(default)]
+    ahead: Vec<ahead::Round>,
+    /// From each object that those rounds create to the step that counts it.
+    #[serde(default)]
+    counted_in: BTreeMap<String, usize>,
 }
 
 impl VolumePlan {
@@ -44,6 +67,17 @@ impl VolumePlan {
         for claim in claims.filter(|claim| !step.group.data.is_passed_over(claim, volumes)) {
             self.unfilled.remove(claim);
         }
+    }
+
+    /// The states of a step's objects, with those as missing that have been created ahead of it.
+    pub fn as_found(&self, index: usize, step: &PlannedStep, states: &[State]) -> Vec<State> {
+        let is_ahead =
+            |item: &Item| !self.counted_in.is_empty() && self.counted_in.get(&item.id.to_string()) == Some(&index);
+        step.objects
+            .iter()
+            .zip(states)
+            .map(|(item, state)| if is_ahead(item) { State::Missing } else { *state })
+            .collect()
     }
 }
 
@@ -69,130 +103,7 @@ impl Group {
     }
 }
 
-impl CheckedSet {
-    /// Whether a step restores the pod that fills this claim: not before the claim, and before any rival for it.
-    fn fills(&self, claim: &Item, claim_step: usize) -> bool {
-        self.steps.iter().enumerate().skip(claim_step).any(|(index, step)| {
-            let pods = step
-                .group
-                .data
-                .copies()
-                .filter(|(_, of)| *of == Some(claim.id.own_name()))
-                .map(|(pod, _)| pod)
-                .collect_vec();
-            let is_filler = |item: &&Rc<Item>| item.id.type_name == PODS && pods.contains(&item.id.own_name());
-            let has_rival = |pod: &Item| {
-                left::makers(pod)
-                    .any(|maker| self.steps[..index].iter().flat_map(|step| &step.objects).any(|item| item.id == maker))
-            };
-            step.objects.iter().filter(is_filler).any(|pod| !has_rival(pod))
-        })
-    }
-}
-
 impl Recover {
-    /// It also sets aside what is not to be restored, since that depends on which claims exist.
-    pub(super) async fn plan_volumes(&self, set: &mut CheckedSet, has_namespace: bool) -> Result<VolumePlan> {
-        let (cluster, mut plan) = (&self.velero.cluster, VolumePlan::default());
-        let has_claims = set.groups.iter().any(|group| {
-            !group.data.pod_volumes.is_empty() || group.items.iter().any(|item| item.id.type_name == CLAIMS)
-        });
-        let mut live = BTreeSet::new();
-        if has_claims && has_namespace {
-            let claims = cluster
-                .api::<PersistentVolumeClaim>(&self.destination.namespace)
-                .list_metadata(&ListParams::default())
-                .await?;
-            live.extend(
-                claims.iter().filter(|claim| claim.metadata.deletion_timestamp.is_none()).map(ResourceExt::name_any),
-            );
-            // What an unfinished recovery has created and not filled is no data to be spared.
-            live = &live - &history::unfilled(&self.velero, &self.request.target, self.namespace_uid().await?).await?;
-        }
-        let over_live = set
-            .groups
-            .iter()
-            .flat_map(|group| group.data.copies())
-            .filter(|(_, claim)| claim.is_some_and(|claim| live.contains(claim)));
-        plan.spared = over_live.map(|(pod, _)| pod.to_owned()).collect();
-        if !plan.spared.is_empty() {
-            cluster.progress.note(format_args!(
-                "the claims of the pods {} exist, so neither those pods nor their files are restored",
-                some_of(&plan.spared)
-            ));
-        }
-        self.set_aside(set, &plan.spared);
-
-        let mut empty = Vec::new();
-        for (index, step) in set.steps.iter().enumerate() {
-            for item in &step.objects {
-                let (Nature::Claim(claim), name) = (&item.nature, item.id.own_name()) else { continue };
-                if live.contains(name) || !plan.missing.insert(name.to_owned()) {
-                    continue;
-                }
-                if step.group.has_snapshot_of(item) {
-                    self.require_class(set, name, claim).await?;
-                    plan.unfilled.insert(name.to_owned());
-                    continue;
-                }
-                let is_filled = set.fills(item, index);
-                plan.unfilled.extend(is_filled.then(|| name.to_owned()));
-                // With its pod, Velero would write the set's files over the newer ones on the volume.
-                if let Some(volume) = self.surviving_volume(name, claim).await?.filter(|_| !is_filled) {
-                    plan.rebound.insert(name.to_owned(), volume);
-                    continue;
-                }
-                empty.extend((claim.volume.is_some() && !is_filled).then_some(name));
-                let is_its_volume = |other: &Rc<Item>| {
-                    other.id.type_name == "persistentvolumes" && Some(&other.id.name) == claim.volume.as_ref()
-                };
-                if is_filled || !step.objects.iter().any(is_its_volume) {
-                    self.require_class(set, name, claim).await?;
-                    plan.afresh.insert(name.to_owned());
-                }
-            }
-        }
-        let empty = (!empty.is_empty()).then(|| {
-            format!("no step restores the data of the claims {}, and no volume here holds it", some_of(empty))
-        });
-        match empty {
-            Some(empty) if !self.protection.allow_empty_volumes => return Err(Reason::VolumeDataMissing.refused(empty)),
-            empty => empty.into_iter().for_each(|empty| cluster.progress.note(empty)),
-        }
-        Ok(plan)
-    }
-
-    async fn surviving_volume(&self, name: &str, claim: &Claim) -> Result<Option<String>> {
-        let Some(volume) = claim.volume.as_ref().filter(|_| !self.is_drill()) else { return Ok(None) };
-        let found = self.velero.cluster.global_api::<PersistentVolume>().get_opt(volume).await?;
-        let spec = found
-            .filter(|found| found.metadata.deletion_timestamp.is_none())
-            .and_then(|found| found.spec)
-            .unwrap_or_default();
-        let is_its = spec
-            .claim_ref
-            .is_none_or(|to| (to.namespace.as_ref(), to.name.as_deref()) == (Some(&self.source.namespace), Some(name)));
-        Ok((is_its && spec.persistent_volume_reclaim_policy.as_deref() == Some("Retain")).then(|| volume.clone()))
-    }
-
-    async fn require_class(&self, set: &CheckedSet, name: &str, claim: &Claim) -> Result<()> {
-        let (cluster, Some(class)) = (&self.velero.cluster, &claim.class) else { return Ok(()) };
-        let is_it = |item: &Rc<Item>| item.id.type_name == "storageclasses.storage.k8s.io" && item.id.name == *class;
-        if set.steps.iter().flat_map(|step| &step.objects).any(is_it)
-            || cluster.global_api::<StorageClass>().get_metadata_opt(class).await?.is_some()
-        {
-            return Ok(());
-        }
-        let mappings = ListParams::default().labels("velero.io/change-storage-class");
-        let mappings = cluster.api::<ConfigMap>(&self.velero.namespace).list(&mappings).await?;
-        if mappings.iter().flat_map(|mapping| &mapping.data).any(|mapping| mapping.contains_key(class)) {
-            return Ok(());
-        }
-        let stuck = Reason::NotFound
-            .refused(format!("the claim {name} needs the storage class {class}, which this cluster does not have"));
-        Err(stuck.hint("Create it, or map it to another with Velero's change-storage-class ConfigMap."))
-    }
-
     /// Frees the volumes that survive. Has the other claims forget theirs, for which they would wait for ever.
     pub(super) async fn prepare_claims(&self, plan: &VolumePlan) -> Result<Option<Modifier>> {
         let volumes = self.velero.cluster.global_api::<PersistentVolume>();
@@ -243,6 +154,7 @@ impl Recover {
         if plan.missing.is_empty() {
             return Ok(());
         }
+        self.await_downloads(plan).await?;
         let (cluster, namespace, all) = (&self.velero.cluster, &self.destination.namespace, ListParams::default());
         let (classes, pods) =
             (cluster.global_api::<StorageClass>().list(&all).await?, cluster.api::<Pod>(namespace).list(&all).await?);
@@ -251,7 +163,8 @@ impl Recover {
             let spec = claim.spec.clone().unwrap_or_default();
             let class = classes.iter().find(|class| class.metadata.name == spec.storage_class_name);
             let waits = class.is_some_and(|class| class.volume_binding_mode.as_deref() == Some("WaitForFirstConsumer"))
-                && spec.volume_name.is_none();
+                && spec.volume_name.is_none()
+                && !plan.moved.contains(&claim.name_any());
             k8s::is_bound(&claim) || (waits && !consumed.contains(&claim.name_any()))
         };
         let settled = |claim| is_settled(claim).then_some(());
@@ -261,6 +174,48 @@ impl Recover {
                 stuck => Seen::Waiting(format!("the claims {stuck} to be bound")),
             })
         })
-        .await
+        .await?;
+        self.mark_filled(plan.with_data.difference(&plan.unfilled)).await
+    }
+
+    /// Such a PVC is bound only to the volume that Velero has filled, so one that is still unbound has not been filled.
+    async fn await_downloads(&self, plan: &VolumePlan) -> Result<()> {
+        if plan.moved.is_empty() {
+            return Ok(());
+        }
+        let ours = ListParams::default().labels(&format!("{}={}", k8s::MARK, k8s::request_mark(&self.request)));
+        let mut failed = Vec::new();
+        for restore in self.velero.api(&RESTORE).list(&ours).await?.iter().filter(|it| restores_moved_data(it)) {
+            if self.velero.await_moved_data(&restore.name_any()).await? != End::Completed {
+                failed.push(restore.name_any());
+            }
+        }
+        let pvcs = self.pvcs().list(&ListParams::default()).await?;
+        let is_bound = |name: &&String| pvcs.iter().any(|pvc| pvc.name_any() == **name && k8s::is_bound(pvc));
+        let unfilled = some_of(plan.moved.iter().filter(|name| !is_bound(name)));
+        if failed.is_empty() || unfilled.is_empty() {
+            return Ok(());
+        }
+        let lost =
+            Reason::VolumeDataMissing.failed(format!("Velero has failed to download the data of the PVCs {unfilled}"));
+        Err(lost.hint(format!(
+            "See `velero -n {} restore describe --details {}`. Then delete those PVCs, and first whatever uses them, \
+             and recover under a new request id.",
+            self.velero.namespace,
+            failed.join(" ")
+        )))
+    }
+
+    fn pvcs(&self) -> kube::Api<PersistentVolumeClaim> {
+        self.velero.cluster.api(&self.destination.namespace)
+    }
+
+    /// So that a later recovery can tell them from PVCs that someone has made anew.
+    async fn mark_filled(&self, names: impl Iterator<Item = &String>) -> Result<()> {
+        for name in names {
+            let uid = k8s::uid_of(&self.pvcs().get_metadata(name).await?);
+            k8s::merge(&self.pvcs(), name, json!({"metadata": {"uid": uid, "annotations": {HOLDS_DATA: uid}}})).await?;
+        }
+        Ok(())
     }
 }

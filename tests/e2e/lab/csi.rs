@@ -12,6 +12,12 @@ const CLASSES: &str = "
 ---
 {apiVersion: snapshot.storage.k8s.io/v1, kind: VolumeSnapshotClass, metadata: {name: NAMESPACE}, driver: NAMESPACE, deletionPolicy: Delete}
 ";
+/// Velero only looks whether it runs.
+const NODE_AGENT: &str = "
+{apiVersion: apps/v1, kind: DaemonSet, metadata: {name: node-agent}, spec: {selector: {matchLabels: {role: node-agent}},
+ template: {metadata: {labels: {role: node-agent}},
+            spec: {terminationGracePeriodSeconds: 0, containers: [{name: agent, image: 'lab.local/pause:1'}]}}}}
+";
 const FEATURE: &str = "--features=EnableCSI";
 
 impl Lab {
@@ -21,6 +27,17 @@ impl Lab {
         controller(self, async |lab| {
             provision(lab).await;
             snapshot(lab).await;
+        })
+    }
+
+    /// A stand-in for the node agent of the test's own Velero, which moves a snapshot's handle in the place of its data.
+    pub async fn start_data_mover(&self) -> tokio::sync::oneshot::Sender<()> {
+        let velero = self.at(&self.velero);
+        velero.apply(NODE_AGENT).await;
+        velero.until("daemonsets", "node-agent", |it| it["status"]["numberReady"] == 1).await;
+        controller(self, async |lab| {
+            upload(lab).await;
+            download(lab).await;
         })
     }
 
@@ -48,31 +65,66 @@ async fn provision(lab: &Lab) {
     for namespace in lab.names("namespaces").await.iter().filter(|it| it.starts_with(&lab.namespace)) {
         let home = lab.at(namespace);
         for claim in home.list("persistentvolumeclaims").await {
-            let (spec, uid) = (&claim["spec"], text(&claim["metadata"]["uid"]));
-            if spec["storageClassName"] != lab.namespace || !spec["volumeName"].is_null() {
+            let spec = &claim["spec"];
+            if spec["storageClassName"] != lab.namespace || !spec["volumeName"].is_null() || !spec["selector"].is_null()
+            {
                 continue;
             }
             let from = match spec["dataSource"]["name"].as_str() {
                 Some(snapshot) => handle_of(&home, snapshot).await,
                 None => Some("nothing".into()),
             };
-            let Some(from) = from else { continue };
-            let spec = json!({
-                "csi": {"driver": lab.namespace, "volumeHandle": uid, "volumeAttributes": {"from": from}},
-                "claimRef": {"namespace": namespace, "name": name(&claim), "uid": uid},
-                "capacity": spec["resources"]["requests"],
-                "accessModes": spec["accessModes"],
-                "storageClassName": lab.namespace,
-                "persistentVolumeReclaimPolicy": "Delete",
-            });
-            let metadata = json!({"name": format!("pvc-{uid}"), "annotations": {"pv.kubernetes.io/provisioned-by": lab.namespace}});
-            lab.try_create("persistentvolumes", json!({"metadata": metadata, "spec": spec})).await;
+            if let Some(from) = from {
+                make_volume(lab, &claim, from).await;
+            }
         }
     }
     for volume in lab.list("persistentvolumes").await {
         if volume["spec"]["csi"]["driver"] == lab.namespace && volume["status"]["phase"] == "Released" {
             lab.delete("persistentvolumes", name(&volume)).await;
         }
+    }
+}
+
+async fn make_volume(lab: &Lab, claim: &Value, from: Value) {
+    let uid = text(&claim["metadata"]["uid"]);
+    let spec = json!({
+        "csi": {"driver": lab.namespace, "volumeHandle": uid, "volumeAttributes": {"from": from}},
+        "claimRef": {"namespace": claim["metadata"]["namespace"], "name": name(claim), "uid": uid},
+        "capacity": claim["spec"]["resources"]["requests"],
+        "accessModes": claim["spec"]["accessModes"],
+        "storageClassName": lab.namespace,
+        "persistentVolumeReclaimPolicy": "Delete",
+    });
+    let annotations = json!({"pv.kubernetes.io/provisioned-by": lab.namespace});
+    let labels = &claim["spec"]["selector"]["matchLabels"];
+    let metadata = json!({"name": format!("pvc-{uid}"), "labels": labels, "annotations": annotations});
+    lab.try_create("persistentvolumes", json!({"metadata": metadata, "spec": spec})).await;
+}
+
+async fn upload(lab: &Lab) {
+    let velero = lab.at(&lab.velero);
+    for upload in velero.list("datauploads").await.iter().filter(|it| it["status"]["phase"].is_null()) {
+        let Some(handle) = handle_of(lab, text(&upload["spec"]["csiSnapshot"]["volumeSnapshot"])).await else {
+            continue;
+        };
+        let status = json!({"phase": "Completed", "snapshotID": format!("moved-{}", text(&handle))});
+        velero.try_patch("datauploads", name(upload), json!({"status": status})).await;
+    }
+}
+
+/// As under `WaitForFirstConsumer`, it does nothing for a PVC until the Deployment `consumer` has been restored too.
+async fn download(lab: &Lab) {
+    let velero = lab.at(&lab.velero);
+    for download in velero.list("datadownloads").await.iter().filter(|it| it["status"]["phase"].is_null()) {
+        let target = &download["spec"]["targetVolume"];
+        let home = lab.at(text(&target["namespace"]));
+        let claim = home.get("persistentvolumeclaims", text(&target["pvc"])).await;
+        if claim.is_null() || home.get("deployments", "consumer").await.is_null() {
+            continue;
+        }
+        make_volume(lab, &claim, download["spec"]["snapshotID"].clone()).await;
+        velero.try_patch("datadownloads", name(download), json!({"status": {"phase": "Completed"}})).await;
     }
 }
 
