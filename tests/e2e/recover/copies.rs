@@ -14,7 +14,7 @@ use crate::lab::run::Report;
 use crate::lab::shop::{definition, vrg};
 use crate::lab::{Lab, S3, text};
 
-/// The two Gadgets have the same labels, as have the two Secrets, so no selector of Velero's can part them.
+/// The two Sprockets have the same labels, as have the two Secrets, so no selector of Velero's can part them.
 const APPLICATION: &str = "
 apiVersion: kustomize.toolkit.fluxcd.io/v1
 kind: Kustomization
@@ -28,7 +28,7 @@ spec:
 apiVersion: v1
 kind: Service
 metadata: {name: edge, annotations: {external-dns.alpha.kubernetes.io/hostname: shop.example.com}}
-spec: {type: LoadBalancer, externalTrafficPolicy: Local, ports: [{port: 80, nodePort: 30071}]}
+spec: {type: LoadBalancer, externalTrafficPolicy: Local, ports: [{port: 80}]}
 ---
 apiVersion: networking.k8s.io/v1
 kind: Ingress
@@ -63,9 +63,9 @@ subjects: [{kind: ServiceAccount, name: default, namespace: NAMESPACE}, {kind: G
 ---
 {apiVersion: v1, kind: Secret, metadata: {name: url}, stringData: {url: 'postgres://a:hunter2@db.NAMESPACE.svc/a'}}
 ---
-{apiVersion: NAMESPACE.example.com/v1alpha1, kind: Gadget, metadata: {name: harmless, finalizers: [example.com/absent]}}
+{apiVersion: NAMESPACE.example.com/v1alpha1, kind: Sprocket, metadata: {name: harmless, finalizers: [example.com/absent]}}
 ---
-{apiVersion: NAMESPACE.example.com/v1alpha1, kind: Gadget, metadata: {name: reaching}, spec: {target: NAMESPACE/web}}
+{apiVersion: NAMESPACE.example.com/v1alpha1, kind: Sprocket, metadata: {name: reaching}, spec: {target: NAMESPACE/web}}
 ";
 const RECORD: &str = "sh.helm.release.v1.shop.v1";
 
@@ -73,8 +73,11 @@ async fn install(lab: &Lab) {
     let checkout = Checkout::new(lab);
     checkout.write("app/settings.yaml", "{apiVersion: v1, kind: ConfigMap, metadata: {name: settings}}");
     push(lab, &checkout).await;
-    lab.apply(&definition("Gadget", &format!("{}.example.com", lab.namespace))).await;
+    lab.apply(&definition("Sprocket", &format!("{}.example.com", lab.namespace))).await;
     lab.apply(APPLICATION).await;
+    // Velero keeps a node port that someone has asked for.
+    let port = &lab.get("services", "edge").await["spec"]["ports"][0]["nodePort"];
+    lab.apply(&APPLICATION.replace("[{port: 80}]", &format!("[{{port: 80, nodePort: {port}}}]"))).await;
 
     let manifest =
         format!("---\n{{apiVersion: v1, kind: Service, metadata: {{name: edge, namespace: {}}}}}", lab.namespace);
@@ -100,7 +103,7 @@ async fn assert_isolated(copy: &Lab) {
     for resource in ["kustomizations", "ingresses"] {
         assert_eq!(copy.names(resource).await, [""; 0]);
     }
-    assert_eq!(copy.names(&gadgets(copy)).await, ["harmless"]);
+    assert_eq!(copy.names(&sprockets(copy)).await, ["harmless"]);
     assert!(copy.get("secrets", "password").await.is_object());
     assert!(!copy.get("namespaces", &copy.namespace).await["metadata"]["annotations"].to_string().contains("argocd"));
     assert!(!copy.get("configmaps", "settings").await["metadata"]["labels"].to_string().contains("fluxcd"));
@@ -119,8 +122,8 @@ async fn assert_isolated(copy: &Lab) {
 }
 
 /// Their group is named after the original namespace, to which a copy's name adds one word.
-fn gadgets(copy: &Lab) -> String {
-    format!("gadgets.{}.example.com", copy.namespace.rsplit_once('-').unwrap().0)
+fn sprockets(copy: &Lab) -> String {
+    format!("sprockets.{}.example.com", copy.namespace.rsplit_once('-').unwrap().0)
 }
 
 async fn assert_secrets_follow(copy: &Lab) {
@@ -176,8 +179,12 @@ async fn a_drill_and_its_deletion_leave_the_original_alone_and_a_second_finds_no
     tokio::join!(drill("ours", "Auto"), drill("veleros", "Velero"), without_permissions);
 
     assert_eq!(lab.get("configmaps", "settings").await["metadata"]["uid"], settings["metadata"]["uid"]);
-    lab.patch(&format!("gadgets.{}.example.com", lab.namespace), "harmless", json!({"metadata": {"finalizers": null}}))
-        .await;
+    lab.patch(
+        &format!("sprockets.{}.example.com", lab.namespace),
+        "harmless",
+        json!({"metadata": {"finalizers": null}}),
+    )
+    .await;
     lab.remove("kustomizations", "app").await;
     lab.finish().await;
 }
