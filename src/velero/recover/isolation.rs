@@ -47,7 +47,11 @@ impl Isolated {
         let namespace = set.foundation.items.iter().filter(|item| item.id.type_name == NAMESPACES);
         let restored = set.steps.iter().flat_map(|step| &step.objects);
         let left_out = set.steps.iter().flat_map(|step| &step.left).filter(|item| item.is_left_out());
-        let all = isolated(namespace.chain(restored).chain(left_out))
+        Self::listing(namespace.chain(restored).chain(left_out))
+    }
+
+    fn listing<'a>(items: impl Iterator<Item = &'a Rc<Item>>) -> Self {
+        let all = isolated(items)
             .unique_by(|(item, _)| &item.id)
             .sorted_by_key(|(item, isolation)| (isolation.action, &item.id));
         let entry = |(item, isolation): (&Item, &Isolation)| Entry {
@@ -141,5 +145,30 @@ impl CheckedSet {
         let selected = self.steps.iter().flat_map(|step| step.objects.iter().chain(&step.left));
         let targets = selected.filter(|item| item.id.type_name == type_name).filter(is_its);
         targets.map(|item| item.is_left_out()).all_equal_value().is_ok_and(|is_left_out| is_left_out)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::velero::archive::ObjectId;
+    use crate::velero::recover::copy::Copier;
+
+    #[test]
+    fn a_long_list_is_cut_after_what_is_left_out_and_counts_each_object_once() {
+        let copier = Copier::new("shop", "drill", true, Vec::new());
+        let item = |type_name, number: usize| {
+            let stored = json!({"metadata": {"annotations": {"meta.helm.sh/release-namespace": "shop"}}});
+            let id = ObjectId::new(type_name, Some("shop"), &number.to_string());
+            Rc::new(copier.item(id, serde_json::from_value(stored).unwrap(), 0))
+        };
+        let mut items = (0..150).map(|number| item("configmaps", number)).collect_vec();
+        items.push(item("ingresses.networking.k8s.io", 0));
+
+        let isolated = Isolated::listing(items.iter().chain(&items));
+        assert_eq!((isolated.count, isolated.entries().len()), (151, MAX_LISTED));
+        assert_eq!(isolated.entries()[0].object, "ingresses.networking.k8s.io shop/0");
     }
 }
