@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use regex::bytes::{Regex, RegexBuilder};
 use serde::Serialize;
 
 use super::fields::{Field, Fields};
@@ -17,6 +18,13 @@ pub struct Targets {
     pub selector: Option<LabelSelector>,
     /// A Recipe takes what matches its name or its labels. Otherwise both must match.
     pub either: bool,
+}
+
+impl Targets {
+    /// In ASCII, as Ramen reads it. Unicode's classes take a thousand times as long to compile.
+    pub fn name_pattern(name: &str) -> Result<Regex, regex::Error> {
+        RegexBuilder::new(&format!("^(?:{name})$")).unicode(false).size_limit(100_000).build()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]

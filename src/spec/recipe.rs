@@ -61,7 +61,14 @@ pub fn compile(protection: &mut Protection, recipe: &Value, problems: &Problems)
             .problem("with its parameters filled in, it could be past the limit of 4 MiB");
     }
     let spec = serde_json::json!({"spec": substitute(&recipe["spec"], &parameters)});
+    let places = mappings_in(&spec);
     let mut spec = Fields::new(&spec, problems).required("spec").fields();
+    // A hook is copied for each of its ops, and an op or a group for each entry of a workflow that names it.
+    let parts = ["groups", "volumes", "hooks"].into_iter().flat_map(|name| spec.get(name).items());
+    let largest = parts.filter_map(|part| Some(part.value()?.to_string().len())).max().unwrap_or(0);
+    if places * largest > 8 * super::MAX_BYTES {
+        return spec.at.problem("with its hooks and groups written out, it could be past the limit of 8 MiB");
+    }
     spec.accept(&["appType"]);
     spec.refuse("jobs", "cannot be honoured; run the command in an exec hook");
 
@@ -99,6 +106,14 @@ pub fn compile(protection: &mut Protection, recipe: &Value, problems: &Problems)
     recipe.undo_the_rest_last(&mut protection.recover_order, &guards);
     protection::check_orders(protection, &spec.at);
     spec.finish();
+}
+
+fn mappings_in(value: &Value) -> usize {
+    match value {
+        Value::Object(fields) => 1 + fields.values().map(mappings_in).sum::<usize>(),
+        Value::Array(items) => items.iter().map(mappings_in).sum(),
+        _ => 0,
+    }
 }
 
 fn active_during_backups(protection: &Protection) -> Vec<Hook> {
@@ -192,7 +207,7 @@ fn ops(field: Field, protection: &mut Protection) -> Vec<Op> {
     let name = protection::entry_name(&mut fields);
     protection.namespaces.extend(fields.get("namespace").namespace());
     let kind = fields.required("type").choice(&["exec", "scale", "check"].map(|kind| (kind, kind)));
-    let is_regex = |text: &str| regex::Regex::new(text).is_ok();
+    let is_regex = |text: &str| Targets::name_pattern(text).is_ok();
     let resource = fields.get("selectResource").text().unwrap_or_else(|| "pod".into()).to_lowercase();
     let targets = Targets {
         resource: match resource.split('/').collect_vec()[..] {

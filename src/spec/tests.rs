@@ -238,3 +238,12 @@ fn an_undo_that_the_workflow_lacks_does_not_change_the_requests_digest() {
     assert_eq!(order.len(), 2);
     assert!(!json!(order).to_string().contains("undone"));
 }
+
+#[test]
+fn a_recipe_that_would_be_copied_into_gigabytes_is_refused() {
+    let hooks = json!([{"name": "db", "type": "exec", "ops": [{"name": "it", "command": "a ".repeat(100_000)}]}]);
+    let workflows = json!([{"name": "backup", "sequence": vec![json!({"hook": "db/it"}); 200]}]);
+    let recipe =
+        json!({"kind": "Recipe", "metadata": {"name": "it"}, "spec": {"hooks": hooks, "workflows": workflows}});
+    assert_problems(&format!("{}\n---\n{recipe}", vrg("{recipeRef: {name: it}}")), &["past the limit of 8 MiB"]);
+}

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use kube::api::DynamicObject;
 use kube::runtime::watcher;
 use kube::{Api, ResourceExt};
-use regex::Regex;
+use regex::bytes::Regex;
 use serde_json::Value;
 
 use super::catalog::{self, CLAIMS, DEFINITIONS, JOBS, PODS};
@@ -41,7 +41,7 @@ enum Readiness {
 impl<'a> Finder<'a> {
     pub fn new(cluster: &Cluster, namespace: &str, types: &'a [ResourceType], targets: &'a Targets) -> Result<Self> {
         let of = catalog::one(types, &targets.resource)?;
-        let name = targets.name.as_ref().map(|name| Regex::new(&format!("^(?:{name})$"))).transpose();
+        let name = targets.name.as_deref().map(Targets::name_pattern).transpose();
         Ok(Self {
             of,
             api: cluster.api_of(of, namespace),
@@ -57,7 +57,7 @@ impl<'a> Finder<'a> {
     }
 
     pub fn takes(&self, object: &DynamicObject) -> bool {
-        let by_name = self.name.as_ref().map(|name| name.is_match(&object.name_any()));
+        let by_name = self.name.as_ref().map(|name| name.is_match(object.name_any().as_bytes()));
         let by_labels =
             self.targets.selector.as_ref().map(|it| Labels::from(object.metadata.labels.clone()).matches(it));
         let is_selected = match (by_name, by_labels) {
