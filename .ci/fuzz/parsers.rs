@@ -5,6 +5,7 @@
 #[path = "../../src"]
 mod product {
     pub mod failure;
+    pub mod history;
     pub mod names;
     pub mod spec;
     pub mod unpacking;
