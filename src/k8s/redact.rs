@@ -52,6 +52,8 @@ pub struct Values {
     words: HashSet<String>,
     /// The words of the keys and names, which a message needs to be of use.
     public: HashSet<String>,
+    /// A label often repeats one, which does not make it a secret.
+    names: HashSet<String>,
 }
 
 impl Values {
@@ -71,7 +73,8 @@ impl Values {
                         _ if is_data => self.take_in(field, true),
                         ("managedFields", _) => {}
                         ("apiVersion" | "kind" | "name" | "namespace", Value::String(name)) => {
-                            self.public.extend(words_of(name))
+                            self.public.extend(words_of(name));
+                            self.names.insert(name.to_ascii_lowercase());
                         }
                         _ => self.take_in(field, matches!(key.as_str(), "data" | "stringData" | "binaryData")),
                     }
@@ -124,7 +127,7 @@ impl Values {
             !message[..found.start].ends_with(char::is_alphanumeric)
                 && !message[found.end..].starts_with(char::is_alphanumeric)
         };
-        let whole = self.texts.iter().flat_map(|text| message.match_indices(text.as_str()));
+        let whole = self.texts.difference(&self.names).flat_map(|text| message.match_indices(text.as_str()));
         let whole = whole.map(|(at, text)| at..at + text.len());
         let whole = whole.filter(|found| found.len() >= SHORTEST_PIECE || stands_alone(found));
 

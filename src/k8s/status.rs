@@ -52,15 +52,7 @@ pub fn pod_state(pod: &Pod) -> String {
         status.conditions.into_iter().flatten().find(|it| it.type_ == "PodScheduled" && it.status == "False");
     let cause = unscheduled.map(|condition| (condition.reason, condition.message)).or_else(|| waiting.next());
     match cause.unwrap_or((status.reason.or(status.phase), status.message)) {
-        (Some(reason), Some(message)) => {
-            format!("{reason}: {}", Values::of(&commands_and_environment(pod)).redact(&message))
-        }
+        (Some(reason), Some(message)) => format!("{reason}: {message}"),
         (reason, message) => reason.or(message).unwrap_or_else(|| "Pending".into()),
     }
-}
-
-/// Where a pod holds secrets. Its images and volumes are left to the message, which is often about them.
-fn commands_and_environment(pod: &Pod) -> Vec<Value> {
-    let containers = pod.spec.iter().flat_map(|spec| spec.init_containers.iter().flatten().chain(&spec.containers));
-    containers.map(|container| serde_json::json!([container.command, container.args, container.env])).collect()
 }

@@ -10,8 +10,7 @@ fn job() -> Values {
         {"name": "FILE", "value": "[client]\nletmein\ntoken=0123456789abcdef0123"},
     ]);
     let container = json!({"name": "migrate", "env": env, "resources": {"requests": {"memory": "10Gi"}}});
-    let job =
-        json!({"kind": "Job", "metadata": {"name": "migrate"}, "spec": {"pin": 90210, "containers": [container]}});
+    let job = json!({"kind": "Job", "metadata": {"name": "migrate", "labels": {"app": "migrate"}}, "spec": {"pin": 90210, "containers": [container]}});
     let secret = json!({"kind": "Secret", "data": {"name": BASE64_STANDARD.encode("opensesame")}});
     Values::of([&job, &secret])
 }
