@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::LazyLock;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use itertools::Itertools;
 use regex::Regex;
 use serde_json::Value;
 
@@ -17,6 +18,10 @@ const SHORTEST_VALUE: usize = 3;
 const SHORTEST_WORD: usize = 4;
 /// A word this long is not inside a value by chance, so it is a piece of that value.
 const SHORTEST_PIECE: usize = 6;
+
+/// A field's path, and what kind of fault it has.
+const FIELD_ERROR: &str =
+    r"[\w.\[\]/-]*\w\]?: (?:(?:Invalid|Required|Unsupported|Duplicate) value|Forbidden|Not found|Too long|Too many)";
 
 fn regex(pattern: &str) -> Regex {
     Regex::new(pattern).expect("it is a regular expression")
@@ -30,8 +35,7 @@ static SAFE: LazyLock<Regex> = LazyLock::new(|| {
         format!(r"{start}{forbidden}(?:(?:exceeded quota:|failed quota:|violates PodSecurity |User .* cannot ).*)?"),
         format!(r#"{start}[A-Z][\w.-]* "[^"\s]*" is invalid: "#),
         format!(r#"{start}[a-z]+s(?:\.[\w.-]+)? "[^"\s]*" (?:not found|already exists)$"#),
-        r"[\w.\[\]/-]+: (?:(?:Invalid|Required|Unsupported|Duplicate) value|Forbidden|Not found|Too long|Too many)"
-            .into(),
+        FIELD_ERROR.into(),
         r#"admission webhook "[\w.-]+" denied the request|failed calling webhook "[\w.-]+""#.into(),
         r"ValidatingAdmissionPolicy '[\w.-]+'(?: with binding '[\w.-]+')? denied request".into(),
         r"^error restoring \S+:|the server could not find the requested resource".into(),
@@ -40,8 +44,9 @@ static SAFE: LazyLock<Regex> = LazyLock::new(|| {
 });
 
 /// What follows these is anybody's own text.
-static FREE_TEXT: LazyLock<Regex> =
-    LazyLock::new(|| regex(r"denied (?:the )?request: |conversion webhook for .*? failed: "));
+static FREE_TEXT: LazyLock<Regex> = LazyLock::new(|| {
+    regex(r"denied (?:the )?request: |conversion webhook for .*? failed: |cannot be handled as an? \w+: ")
+});
 
 /// What an object holds, so that it can be recognised in a message.
 #[derive(Default)]
@@ -147,13 +152,21 @@ fn words_of(text: &str) -> impl Iterator<Item = String> {
     words.filter(|word| word.len() >= SHORTEST_WORD).map(str::to_ascii_lowercase)
 }
 
-/// For a message about an object that is not at hand. What a webhook or a policy wrote could be any of it, and goes.
+/// For a message about an object that is not at hand. What a webhook or a rule wrote could be any of it, and goes.
 pub fn redact_blindly(message: &str) -> String {
+    static FAULT: LazyLock<Regex> =
+        LazyLock::new(|| regex(&format!("{FIELD_ERROR}(?:: {HIDDEN}: field is immutable)?")));
     let message = without_dumps(message);
     // A webhook that cannot be reached has said nothing.
-    match FREE_TEXT.find(&message).filter(|start| !message[start.end()..].starts_with("Post \"")) {
-        Some(start) => format!("{}{HIDDEN}", &message[..start.end()]),
-        None => message,
+    let free_text = FREE_TEXT.find(&message).filter(|start| !message[start.end()..].starts_with("Post \""));
+    let own_words = &message[..free_text.map_or(message.len(), |start| start.end())];
+    match (FAULT.find(own_words), free_text) {
+        (Some(first), _) => {
+            let mut faults = FAULT.find_iter(own_words).map(|fault| fault.as_str().trim_start_matches('['));
+            format!("{}{}", &own_words[..first.start()], faults.join(", "))
+        }
+        (None, Some(_)) => format!("{own_words}{HIDDEN}"),
+        (None, None) => message,
     }
 }
 

@@ -39,8 +39,28 @@ fn field_errors_keep_their_paths_and_reasons_whatever_the_object_held() {
         (r#"got &v1.Secret{Data:"x"} or {"a":"x"} or [104 117 110 116]."#, "got <hidden> or <hidden> or <hidden>."),
     ];
     for (message, expected) in cases {
-        assert_eq!(redact_blindly(message), expected);
         assert_eq!(Values::default().redact(message), expected);
+    }
+}
+
+#[test]
+fn without_the_object_only_paths_and_kinds_of_fault_stay() {
+    let cases = [
+        (
+            r#"Db.a.io "a" is invalid: [spec.a[0]: Invalid value: "hunter2": spec.a in body must be of type uuid: "hunter2", spec: Forbidden: hunter2 is weak]"#,
+            r#"Db.a.io "a" is invalid: spec.a[0]: Invalid value, spec: Forbidden"#,
+        ),
+        (
+            r#"Job.batch "a" is invalid: spec.template: Invalid value: {"a":"hunter2"}: field is immutable"#,
+            r#"Job.batch "a" is invalid: spec.template: Invalid value: <hidden>: field is immutable"#,
+        ),
+        (
+            r#"Job in version "v1" cannot be handled as a Job: parsing time "hunter2""#,
+            r#"Job in version "v1" cannot be handled as a Job: <hidden>"#,
+        ),
+    ];
+    for (message, expected) in cases {
+        assert_eq!(redact_blindly(message), expected);
     }
 }
 
