@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::lab::kills::kill_in_every_step;
 use crate::lab::proxy::{Fault, Proxy};
 use crate::lab::shop::{definition, vrg};
 use crate::lab::{Lab, S3, eventually, name, text};
@@ -62,7 +63,11 @@ async fn by_default_a_pvc_is_copied_without_its_pods_group_and_an_empty_namesake
     let copies = lab.at("velero").list("podvolumebackups").await;
     let copies = copies.iter().filter(|it| it["spec"]["pod"]["namespace"] == lab.namespace);
     assert_eq!(Vec::from_iter(copies.map(|it| text(&it["spec"]["volume"]))), ["data"], "and not the emptyDir");
-    recover.clone().id("intact").cli().await.succeeded();
+    recover.clone().id("intact").cli().await.succeeded().says("keep what is in them");
+    let drill = lab.at(&format!("{}-drill", lab.namespace));
+    let drilled = recover.clone().option("into-namespace", &drill.namespace).cli().await.succeeded();
+    assert_eq!(drilled.json["accounting"], drilled.json["expected"]);
+    assert_eq!(starts(&drill).await, 2);
 
     // GitOps is there first.
     lab.remove("namespaces", &lab.namespace).await;
@@ -98,12 +103,10 @@ spec:
     - {name: restore, sequence: [{group: disks}, {group: apps}]}";
     let recover = lab.run("recover", &format!("{}\n---{recipe}", vrg("recipeRef: {name: db}")));
     assert_eq!(recover.to("capture").cli().await.succeeded().steps()[..2], ["BackupVolumes--disks", "Backup--apps"]);
-    let drill = lab.at(&format!("{}-drill", lab.namespace));
-    for id in ["first", "second"] {
-        let drilled = recover.clone().id(id).option("into-namespace", &drill.namespace).cli().await.succeeded();
-        assert_eq!(drilled.json["accounting"], drilled.json["expected"]);
-        assert_eq!(starts(&drill).await, 2);
-    }
+    lab.remove("deployments", "db").await;
+    lab.remove("persistentvolumeclaims", "data").await;
+    kill_in_every_step(&recover.id("killed"), &Proxy::to_api().await, async || {}).await;
+    assert_eq!(starts(&lab).await, 2);
     lab.finish().await;
 }
 

@@ -135,6 +135,8 @@ fn judge(pvc: &PersistentVolumeClaim, place: &Place, pods: &[Pod], can: &Abiliti
         Some("the group has defaultVolumesToFsBackup: false".to_owned())
     } else if running.is_empty() && !stopped.is_empty() {
         Some("a hook scales down the pod that they would be read through".to_owned())
+    } else if !running.is_empty() && running.iter().all(|pod| is_excluded(pod)) {
+        Some(format!("its pod has the label {}", k8s::EXCLUDE_FROM_BACKUP))
     } else {
         can.obstacle_to_files(pvc, &running)
     };
@@ -142,6 +144,10 @@ fn judge(pvc: &PersistentVolumeClaim, place: &Place, pods: &[Pod], can: &Abiliti
         None => Verdict::Copy(Method::Files),
         Some(no_files) => Verdict::Impossible(format!("no snapshot, as {no_snapshot}; no files, as {no_files}")),
     }
+}
+
+fn is_excluded(pod: &Pod) -> bool {
+    pod.labels().get(k8s::EXCLUDE_FROM_BACKUP).is_some_and(|value| value == "true")
 }
 
 /// The name that the pod has for the PVC.

@@ -82,6 +82,8 @@ fn settings_and_annotations_are_the_users_word() {
     assert_eq!(verdict(&with(no, None, no), &pods, &both), "Declined");
     assert!(verdict(&with(None, None, no), &pods, &files).contains("defaultVolumesToFsBackup: false"));
     assert!(verdict(&Place { stopped: ["db".into()].into(), ..Place::default() }, &pods, &files).contains("a hook"));
+    pods[0].labels_mut().insert(k8s::EXCLUDE_FROM_BACKUP.into(), "true".into());
+    assert!(verdict(&Place::default(), &pods, &files).contains("its pod has the label"));
     pods[0].annotations_mut().insert(OPT_OUT.into(), "other,data".into());
     assert_eq!(verdict(&Place::default(), &pods, &files), "Declined");
 }

@@ -127,8 +127,12 @@ impl Recover {
 
         let mut obstacles = Obstacles::default();
         let mut rounds = BTreeMap::new();
+        let mut kept = Vec::new();
         for wanted in self.wanted(set, &plan) {
             let standing = live.get(wanted.name()).copied();
+            if standing == Some(Standing::Kept) && set.with_data_of(wanted.name()).is_some() {
+                kept.push(wanted.name());
+            }
             let tasks = self.plan_pvc(set, &wanted, standing, &mut plan, &mut obstacles).await?;
             for (task, backup, name) in tasks {
                 rounds.entry((task, backup)).or_insert_with(BTreeSet::new).insert(name);
@@ -137,6 +141,12 @@ impl Recover {
         plan.ahead = rounds.into_iter().map(|((task, backup), names)| Round { task, backup, names }).collect();
         plan.with_data = plan.unfilled.clone();
         self.check_obstacles(obstacles)?;
+        if !kept.is_empty() {
+            self.velero.cluster.progress.note(format_args!(
+                "the PVCs {} exist and keep what is in them; delete them first to get the set's data",
+                some_of(kept)
+            ));
+        }
         if has_namespace {
             self.require_unused(plan.with_data.iter().filter(|pvc| set.with_snapshot_of(pvc).is_none()).collect())
                 .await?;
