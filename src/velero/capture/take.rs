@@ -31,6 +31,8 @@ use crate::velero::volume_data::VolumeData;
 
 /// Velero has no "never". Left to its TTL, it would delete a set group by group, even the last good one.
 const CENTURY: &str = "876000h";
+/// What Velero says of a type that has gone from its discovery while a Backup runs.
+const NOT_KNOWN: &str = "no matches for";
 const SKIP_VOLUMES: &str = "stepback-skip-volumes";
 /// Velero looks for new types every five minutes. After two such looks, waiting is not the cure.
 const DISCOVERY_PATIENCE: Duration = Duration::from_secs(11 * 60);
@@ -140,7 +142,7 @@ impl Capture {
                 let errors = stored::backup_errors(&location.bucket, name).await?;
                 let partial = failed(format!("PartiallyFailed: {}", some_of(errors.lines().map(k8s::redact_blindly))));
                 // Some type, which need not be the application's, has been removed since we listed them.
-                if errors.all_show(&[NOT_SERVED]) {
+                if errors.all_show(&[NOT_SERVED, NOT_KNOWN]) {
                     return Ok(Err(Rejection::Setback(partial)));
                 }
                 if !group.allow_partial {
