@@ -28,7 +28,7 @@ fn ensure(holds: bool, otherwise: impl Into<String>) -> Verdict {
 /// What must hold wherever a run is killed.
 pub async fn moment(scene: &Scene) -> Verdict {
     let Some(database) = &scene.database else { return sets_are_whole(scene).await };
-    if scene.run.operation == "etcd-snapshot" {
+    if ["etcd-snapshot", "delete"].contains(&&*scene.run.operation) {
         return snapshots_are_whole(scene).await;
     }
     let mut is_old_safe = true;
@@ -67,7 +67,7 @@ async fn sets_are_whole(scene: &Scene) -> Verdict {
             }
         }
     }
-    let latest = scene.run.to("verify").cli().await;
+    let latest = scene.run.to("verify").option("set", "latest").cli().await;
     ensure(latest.code == 0, format!("a set is listed, but latest is not whole: {}", latest.log))
 }
 
