@@ -43,18 +43,14 @@ impl Database {
 }
 
 impl Survey {
-    fn answers(&self) -> impl Iterator<Item = &(Client, StatusResponse)> {
+    pub fn answers(&self) -> impl Iterator<Item = &(Client, StatusResponse)> {
         self.0.iter().filter_map(|visit| visit.answer.as_ref().ok())
-    }
-
-    pub fn client(&self) -> Option<Client> {
-        self.answers().next().map(|(client, _)| client.clone())
     }
 
     /// The voters that have ever started, as a member lists them even without quorum. Empty if no member tells.
     pub async fn voters(&self) -> Vec<Peer> {
-        let Some(mut client) = self.client() else { return Vec::new() };
-        let list = within(PATIENCE, client.member_list()).await;
+        let Some((client, _)) = self.answers().next() else { return Vec::new() };
+        let list = within(PATIENCE, client.clone().member_list()).await;
         let members = list.iter().flat_map(|list| list.members());
         let voters = members.filter(|member| !member.is_learner() && !member.name().is_empty());
         voters.map(|member| Peer { name: member.name().into(), urls: member.peer_urls().into() }).collect()

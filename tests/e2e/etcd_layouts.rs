@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use etcd_client::{AlarmAction, AlarmOptions, AlarmType};
+use etcd_client::{AlarmAction, AlarmOptions, AlarmType, Txn, TxnOp};
 use futures::{StreamExt, TryStreamExt};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::runtime::watcher::{self, Event};
@@ -290,7 +290,8 @@ async fn an_api_server_and_its_informer_see_the_snapshot_without_a_restart() {
     let store = etcd.lab.get("services", "client").await["spec"]["clusterIP"].clone();
     let port = crate::lab::free_port();
     let flags = format!(
-        "--etcd-servers http://{}:2379 --secure-port {port} --advertise-address {NODE} --tls-cert-file api.crt \
+        "--etcd-servers http://{}:2379 --etcd-prefix /tenant \
+         --secure-port {port} --advertise-address {NODE} --tls-cert-file api.crt \
          --tls-private-key-file api.key --token-auth-file tokens.csv --service-account-key-file sa.key \
          --service-account-signing-key-file sa.key --service-account-issuer https://tenant --service-cluster-ip-range 10.97.0.0/16",
         text(&store)
@@ -327,9 +328,33 @@ async fn an_api_server_and_its_informer_see_the_snapshot_without_a_restart() {
     sees("lost").await;
     assert!(server.try_wait().unwrap().is_none() && is_ready(&etcd.lab.get("pods", "etcd-0").await));
 
+    // The tenant is told of the members, and asked to restore its own store, whose keys are too many to search.
+    let mirror = tenant.at(&etcd.lab.namespace);
+    mirror.try_create("namespaces", json!({"metadata": {"name": mirror.namespace}})).await;
+    mirror.try_create("serviceaccounts", json!({"metadata": {"name": "default"}})).await;
+    for (resource, name) in [("statefulsets", "etcd"), ("secrets", "backups"), ("pods", "etcd-0")] {
+        let mut object = etcd.lab.get(resource, name).await;
+        object["metadata"] = json!({"name": name});
+        mirror.try_create(resource, object).await;
+    }
+    let status = etcd.lab.get("pods", "etcd-0").await["status"].take();
+    mirror.set_status("pods", "etcd-0", json!({"status": status})).await;
+    for batch in 0..50 {
+        let puts: Vec<_> = (0..101).map(|key| TxnOp::put(format!("/a/{batch}/{key}"), "", None)).collect();
+        etcd.ask(0, async |client| client.txn(Txn::new().and_then(puts.clone())).await).await;
+    }
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(
+        &file,
+        std::fs::read_to_string(state().join("kubeconfig")).unwrap().replace(":6443", &format!(":{port}")),
+    )
+    .unwrap();
+    let own = etcd.restore("own", "").option("dry-run", "true").env("KUBECONFIG", file.path().to_str().unwrap());
+    own.cli().await.refused("UnsupportedLayout").says("the API server that we talk to");
+
     // As if this etcd were the store of the API server that stepback talks to.
     server.kill().await.unwrap();
-    let key = format!("/any/prefix/petsets/{}/etcd", etcd.lab.namespace);
+    let key = format!("/-any/prefix/petsets/{}/etcd", etcd.lab.namespace);
     let again = etcd.restore("again", "");
     etcd.put(&key, "another cluster's object of the same name").await;
     again.clone().option("dry-run", "true").cli().await.planned();
