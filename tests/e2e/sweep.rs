@@ -104,7 +104,7 @@ macro_rules! scenes {
     )*};
 }
 
-scenes!(capture recover recover_by_velero release_hold snapshot release_volumes);
+scenes!(capture recover recover_by_velero release_hold snapshot release_volumes delete_set delete_snapshot);
 
 /// On every kind of etcd and source. The sample has one, which is another for each `turn`.
 async fn on_targets(operation: &str, turn: usize, test: impl AsyncFn(&str)) {

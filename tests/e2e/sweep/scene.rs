@@ -11,7 +11,7 @@ use crate::lab::proxy::Proxy;
 use crate::lab::run::{Report, Run};
 use crate::lab::shop::vrg;
 use crate::lab::standins::KubeDb;
-use crate::lab::{Lab, name};
+use crate::lab::{Lab, name, text};
 
 const GROUPS: &str = "
 allowEmptyVolumes: true
@@ -81,7 +81,7 @@ impl Scene {
 
     pub async fn set(name: &str) -> Self {
         let (api, s3) = (Proxy::to_api().await, Proxy::to_s3().await);
-        if name.starts_with("recover") || ["capture", "release_hold"].contains(&name) {
+        if name.starts_with("recover") || ["capture", "release_hold", "delete_set"].contains(&name) {
             let (lab, run) = of_sets(name, &s3).await;
             return Self { lab, run, api, s3, database: None, old_volumes: Vec::new() };
         }
@@ -96,6 +96,11 @@ impl Scene {
             ("snapshot", _) => {
                 let document = ops("nightly", "type: Snapshot, snapshot: {repository: {name: backups}, keep: 1}");
                 scene.run = scene.lab.run("etcd-snapshot", &document).id("tick");
+            }
+            ("delete", _) => {
+                let snapshot = scene.database.as_ref().unwrap().etcd.snapshot();
+                let second = snapshot.cli().await.succeeded();
+                scene.run = snapshot.to("delete").id("gone").option("snapshot", text(&second.json["snapshot"]));
             }
             // Between them, the rollbacks go each of their ways: undo, bind again, and copy.
             ("rollback", "kubedb") => drop(stop_in(&restore, "EtcdRestorePetSetDeleted").await),
@@ -157,6 +162,10 @@ async fn of_sets(scene: &str, s3: &Proxy) -> (Lab, Run) {
     let recover = capture.to("recover").id("back");
     let run = match scene {
         "capture" => capture.id("second"),
+        "delete_set" => {
+            lab.run("capture", &vrg(&GROUPS.replace("keepSets: 1", ""))).id("second").cli().await.succeeded();
+            capture.to("delete").id("gone").option("set", "first")
+        }
         "release_hold" => {
             stop_in(&recover, "Import").await;
             recover.to("release")
