@@ -18,6 +18,7 @@ spec:
           - &namespace {name: namespace}
           - {name: request-id, default: "{{workflow.uid}}-{{node.name}}"}
           - &set {name: set, default: ""}
+          - &snapshot {name: snapshot, default: ""}
           - &into-namespace {name: into-namespace, default: ""}
           - &velero-namespace {name: velero-namespace, default: ""}
           - &dry-run {name: dry-run, default: "false"}
@@ -55,6 +56,7 @@ spec:
           - {name: STEPBACK_NAMESPACE, value: "{{inputs.parameters.namespace}}"}
           - {name: STEPBACK_REQUEST_ID, value: "{{inputs.parameters.request-id}}"}
           - {name: STEPBACK_SET, value: "{{inputs.parameters.set}}"}
+          - {name: STEPBACK_SNAPSHOT, value: "{{inputs.parameters.snapshot}}"}
           - {name: STEPBACK_INTO_NAMESPACE, value: "{{inputs.parameters.into-namespace}}"}
           - {name: STEPBACK_VELERO_NAMESPACE, value: "{{inputs.parameters.velero-namespace}}"}
           - {name: STEPBACK_DRY_RUN, value: "{{inputs.parameters.dry-run}}"}
@@ -107,7 +109,8 @@ spec:
     - name: recover
       serviceAccountName: stepback-recover
       inputs:
-        parameters: [*document, *namespace, {name: request-id}, *set, *into-namespace, *velero-namespace, *dry-run]
+        parameters:
+          [*document, *namespace, {name: request-id}, *set, *snapshot, *into-namespace, *velero-namespace, *dry-run]
       outputs: *outputs
       retryStrategy: *retries
       synchronization: *mutex
@@ -128,7 +131,8 @@ spec:
       serviceAccountName: stepback-etcd-restore
       inputs: &follows-its-document
         parameters:
-          [*document, *namespace, {name: request-id, default: ""}, *set, *into-namespace, *velero-namespace, *dry-run]
+          [*document, *namespace, {name: request-id, default: ""}, *set, *snapshot, *into-namespace, *velero-namespace,
+           *dry-run]
       outputs: *outputs
       retryStrategy: *retries
       synchronization: *mutex

@@ -29,6 +29,8 @@ spec:
               parameters:
                 - {name: document, value: documents/restore.yaml}
                 - {name: namespace, value: "{{workflow.parameters.namespace}}"}
+                # The one that was approved, and not one that has been taken since.
+                - {name: snapshot, value: "{{steps.dry-run.outputs.parameters.snapshot}}"}
 
     - name: approve
       inputs:

@@ -145,22 +145,22 @@ async fn snapshot_or_restore(session: &Session, document: &Document, request: &E
             .hint("Use --snapshot, spec.restore.snapshot or spec.restore.recoveryTimestamp.")),
         EtcdAction::Restore(asked) => {
             let id = session.settle_request_id(DefaultId::Document(&document.name)).await?;
-            let asked = with_snapshot_option(asked.clone(), options.snapshot.as_deref());
-            let restore = etcd::Restore::new(database, asked, options.image.clone(), options.dry_run, id);
+            let (asked, named) = with_snapshot_option(asked.clone(), options.snapshot.as_deref());
+            let restore = etcd::Restore::new(database, asked, named, options.image.clone(), options.dry_run, id);
             session.run(&restore, restore.request(), &home, timeout).await
         }
     }
 }
 
-/// `--snapshot` takes the place of what the document asks for.
-fn with_snapshot_option(asked: spec::Restore, option: Option<&str>) -> spec::Restore {
-    let (snapshot, recovery_timestamp) = match option.map(SetChoice::from) {
-        None => return asked,
-        Some(SetChoice::Latest) => (None, None),
-        Some(SetChoice::AtOrBefore(time)) => (None, Some(time)),
-        Some(SetChoice::Id(name)) => (Some(name), None),
-    };
-    spec::Restore { snapshot, recovery_timestamp, ..asked }
+/// `--snapshot` takes the place of what the document asks for. Gives the name too, if it is one.
+fn with_snapshot_option(asked: spec::Restore, option: Option<&str>) -> (spec::Restore, Option<String>) {
+    let at = |recovery_timestamp| spec::Restore { snapshot: None, recovery_timestamp, ..asked.clone() };
+    match option.map(SetChoice::from) {
+        None => (asked, None),
+        Some(SetChoice::Latest) => (at(None), None),
+        Some(SetChoice::AtOrBefore(time)) => (at(Some(time)), None),
+        Some(SetChoice::Id(name)) => (asked, Some(name)),
+    }
 }
 
 /// The request's id is the backup's name, so that the same command finishes a deletion that was cut short.

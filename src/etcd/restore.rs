@@ -1,6 +1,7 @@
 //! `etcd-restore`: its preconditions, and which of the swap's steps a target and a source call for.
 
 use std::cell::RefCell;
+use std::path::Path;
 
 use itertools::Itertools;
 use kube::ResourceExt;
@@ -15,7 +16,7 @@ use super::survey::Survey;
 use super::swap::{self, Choices, Context, Done, MEMBERS_STOPPED, Method, Source, WORKLOAD_RESTORED};
 use super::version::Version;
 use super::{Database, datadir};
-use crate::engine::{Journal, Operation, Plan, Request, Step, StepState, Summary};
+use crate::engine::{Journal, Operation, Phase, Plan, Request, Step, StepState, Summary};
 use crate::failure::{Reason, Result, some_of};
 use crate::history::History;
 use crate::{k8s, names, spec};
@@ -25,6 +26,7 @@ pub const OPERATION: &str = "etcd-restore";
 pub struct Restore {
     context: Context,
     asked: spec::Restore,
+    named: Option<String>,
     /// No helper will read the snapshot, so the plan does.
     is_dry_run: bool,
     preview: RefCell<Option<Preview>>,
@@ -32,9 +34,22 @@ pub struct Restore {
 }
 
 impl Restore {
-    pub fn new(database: Database, asked: spec::Restore, image: Option<String>, is_dry_run: bool, id: String) -> Self {
+    /// `named` takes the place of the snapshot that `asked` would choose. It is checked against the record, and is no
+    /// part of the digest, so that a request which was started with it can be resumed by its document alone.
+    pub fn new(
+        database: Database,
+        asked: spec::Restore,
+        named: Option<String>,
+        image: Option<String>,
+        is_dry_run: bool,
+        id: String,
+    ) -> Self {
         let request = database.request(OPERATION, id, &(&database.settings.repository.name, &asked));
-        Self { context: Context::new(database, image), asked, is_dry_run, preview: RefCell::default(), request }
+        let asked = match named {
+            Some(_) => spec::Restore { snapshot: named.clone(), recovery_timestamp: None, ..asked },
+            None => asked,
+        };
+        Self { context: Context::new(database, image), asked, named, is_dry_run, preview: RefCell::default(), request }
     }
 
     pub fn request(&self) -> Request {
@@ -283,6 +298,16 @@ impl Operation for Restore {
 
     fn summary(&self, choices: &Choices) -> Summary {
         self.preview.borrow().iter().fold(choices.summary(), |summary, preview| preview.add_to(summary))
+    }
+
+    async fn is_void(&self, choices: &Choices, _: Phase) -> Result<bool> {
+        let is_same =
+            |named: &str, chosen: &str| Path::new(named).ends_with(chosen) || Path::new(chosen).ends_with(named);
+        match self.named.as_deref().zip(choices.source.snapshot()) {
+            Some((named, chosen)) if !is_same(named, chosen) => Err(Reason::RequestChanged
+                .refused(format!("the request id '{}' was used before, for the snapshot {chosen}", self.request.id))),
+            _ => Ok(false),
+        }
     }
 
     fn can_undo(&self, journal: &Journal<Choices>) -> bool {

@@ -158,6 +158,16 @@ pub enum Way {
     CopyThenStop,
 }
 
+impl Source {
+    pub fn snapshot(&self) -> Option<&str> {
+        match self {
+            Self::S3 { object, .. } => Some(&object.path),
+            Self::KubeStash(stashed) => Some(&stashed.snapshot),
+            Self::OldVolumes { .. } => None,
+        }
+    }
+}
+
 impl Choices {
     /// The members that start on a restored volume.
     pub fn restored(&self) -> &[Member] {

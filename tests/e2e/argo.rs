@@ -153,6 +153,7 @@ async fn r32_every_template_and_example_runs_to_its_end() {
     assert!(restore.output("dry-run", "Succeeded", "report").await.contains(r#""outcome":"Planned""#));
     restore.node("approve", "Running").await;
     etcd.assert_holds(&damaged).await;
+    etcd.snapshot().cli().await.succeeded();
     restore.decide("approve", "Succeeded").await;
     assert_eq!(restore.output("restore", "Succeeded", "outcome").await, "Succeeded");
     etcd.assert_holds(&keys).await;

@@ -36,7 +36,7 @@ async fn a_schedule_spares_other_schedules_snapshots_chosen_ones_and_the_last_be
     for key in ["a", "b", "c"] {
         etcd.put(key, "1").await;
     }
-    take(&daily, "day").await;
+    let day = take(&daily, "day").await;
     let chosen = take(&hourly, "chosen").await;
     // Its helper cannot start, so it fails and undoes itself.
     let no_room = json!({"hard": {"persistentvolumeclaims": "1"}});
@@ -44,6 +44,7 @@ async fn a_schedule_spares_other_schedules_snapshots_chosen_ones_and_the_last_be
         .await;
     lab.until("resourcequotas", "full", |quota| quota["status"]["used"].is_object()).await;
     etcd.restore("waiting", "").cli().await.failed("ApiRejected");
+    etcd.restore("waiting", "").option("snapshot", &day).cli().await.refused("RequestChanged").says(&chosen);
 
     take(&hourly, "expires").await;
     let full = take(&hourly, "full").await;
