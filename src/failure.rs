@@ -100,7 +100,7 @@ impl Reason {
     }
 
     fn with_class(self, class: Class, message: impl Display) -> Failure {
-        Failure { class, reason: self, message: message.to_string(), hint: None }
+        Failure { class, reason: self, message: message.to_string(), hint: None, is_for_good: false }
     }
 }
 
@@ -117,11 +117,18 @@ pub struct Failure {
     pub message: String,
     /// What the user should do next, where the reason's own advice is too general.
     pub hint: Option<String>,
+    /// The same request will always end so, whatever is fixed.
+    #[serde(default)]
+    pub is_for_good: bool,
 }
 
 impl Failure {
     pub fn hint(self, hint: impl Display) -> Self {
         Self { hint: Some(hint.to_string()), ..self }
+    }
+
+    pub fn for_good(self) -> Self {
+        Self { is_for_good: true, ..self }
     }
 
     pub fn advice(&self) -> &str {

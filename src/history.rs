@@ -59,6 +59,21 @@ pub struct Contents {
     pub bytes: u64,
     /// How many objects each of a set's groups holds.
     pub groups: BTreeMap<String, u64>,
+    /// The PVCs whose data a set is to hold.
+    pub pvcs: BTreeMap<String, VolumeContents>,
+    /// The UID of a set's Namespace, if only a part of the lineage has been recovered into it.
+    pub partly_recovered_into: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct VolumeContents {
+    /// The name of the PersistentVolume.
+    pub volume: String,
+    /// Whether a recovery has filled it, or someone has vouched for its data.
+    pub is_recovered: bool,
+    /// Known where its files have been copied.
+    pub bytes: Option<u64>,
 }
 
 /// A metadata file that is damaged. Its backup is neither chosen nor pruned.
@@ -83,6 +98,13 @@ impl RestorePoint {
     /// Whether what it holds is there, and is its target's data.
     fn is_trusted(&self) -> bool {
         matches!(self.state, State::Whole | State::Incomplete) && !self.is_damaged
+    }
+}
+
+impl VolumeContents {
+    /// Whether the PVC has been made anew since, with nothing to show that it has the `earlier` data.
+    pub fn has_replaced(&self, earlier: &Self) -> bool {
+        self.volume != earlier.volume && !self.is_recovered
     }
 }
 
@@ -126,7 +148,8 @@ impl<T> History<T> {
         let is_fuller =
             |it: &&RestorePoint| it.time < chosen.time && retention::is_drop(&it.contents, &chosen.contents);
         let fuller = retention::last_before_drops(&self.points).into_iter().filter(is_fuller).max_by_key(|it| it.time);
-        let fuller = fuller.map(|earlier| format!("{chosen} holds much less than {earlier}, the last before a drop"));
+        let fuller =
+            fuller.map(|earlier| format!("{chosen} lacks much of what is in {earlier}, the last before a drop"));
         self.unreadable.iter().map(ToString::to_string).chain(suspect).chain(fuller)
     }
 

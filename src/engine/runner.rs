@@ -259,6 +259,7 @@ impl<L: Lock> Runner<L> {
         };
         let next = match class {
             Class::Interrupted => "Start the same request again, and it goes on where it was.",
+            _ if failure.is_for_good => "",
             _ if undone => "What it had done is undone. Once the cause is fixed, start the same request again.",
             _ => "Once the cause is fixed, start the same request again, and it goes on where it was.",
         };

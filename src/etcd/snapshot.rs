@@ -64,11 +64,14 @@ impl Snapshot {
         let Some(uploaded) = choices.uploaded.as_ref().filter(|uploaded| stored_size == Some(uploaded.size)) else {
             return Err(Reason::SnapshotDamaged
                 .failed(format!("{} is no longer as it was uploaded", snapshots.bucket.url(&choices.name)))
-                .hint("Take another, with a new request id."));
+                .hint("Take another, with a new request id.")
+                .for_good());
         };
         snapshots.publish(uploaded).await?;
         match &uploaded.suspicion {
-            Some(why) => Err(Reason::SnapshotSuspect.failed(format!("{} is kept as suspect: {why}", uploaded.name))),
+            Some(why) => {
+                Err(Reason::SnapshotSuspect.failed(format!("{} is kept as suspect: {why}", uploaded.name)).for_good())
+            }
             None => Ok(()),
         }
     }

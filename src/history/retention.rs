@@ -129,11 +129,26 @@ fn last_before_drops_in<'a>(schedule: &[&'a RestorePoint]) -> Vec<&'a RestorePoi
     found.map(|(_, earlier)| earlier).chain(pinned).unique_by(|backup| &backup.id).collect()
 }
 
-/// Whether more than half has gone, or all of a group.
+/// Whether more than half has gone, all of a group, or the data of a PVC; or a recovery has brought back only a part.
 pub fn is_drop(earlier: &Contents, later: &Contents) -> bool {
     let (before, after) = earlier.count.zip(later.count).unwrap_or((earlier.bytes, later.bytes));
     let has_emptied = |(group, count)| count > &0 && later.groups.get(group).is_none_or(|left: &u64| *left == 0);
-    after < before.div_ceil(2) || earlier.groups.iter().any(has_emptied)
+    let is_partial =
+        later.partly_recovered_into.is_some() && later.partly_recovered_into != earlier.partly_recovered_into;
+    after < before.div_ceil(2)
+        || earlier.groups.iter().any(has_emptied)
+        || has_lost_volume_data(earlier, later)
+        || is_partial
+}
+
+/// PVCs come and go, and logs shrink, so only the loss of all PVCs counts, or of nearly all that one of them held.
+fn has_lost_volume_data(earlier: &Contents, later: &Contents) -> bool {
+    earlier.pvcs.iter().any(|(name, then)| match later.pvcs.get(name) {
+        Some(now) => {
+            now.has_replaced(then) || now.bytes.zip(then.bytes).is_some_and(|(now, then)| now < then.div_ceil(10))
+        }
+        None => later.pvcs.is_empty(),
+    })
 }
 
 #[cfg(test)]

@@ -1,5 +1,6 @@
 //! `capture`: one verified Backup for each group, in order, then the foundation, then the manifest.
 
+mod descent;
 mod incomplete;
 mod live;
 mod preview;
@@ -20,6 +21,7 @@ use kube::api::ListParams;
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
+use self::descent::{Descent, descent};
 use self::live::Selection;
 use self::volumes::{Lack, VolumeBackup};
 use super::api::DATA_UPLOADS;
@@ -27,8 +29,8 @@ use super::archive::ObjectId;
 use super::hooks::{HasHooks, HookState, Hooks};
 use super::location::Location;
 use super::manifest::StoredBackup;
-use super::{Application, Manifest, Sets, Velero, catalog, stored};
-use crate::engine::{Journal, Operation, Plan, Request, Step, StepState, Summary};
+use super::{Application, Manifest, Sets, Velero, catalog, recover, stored};
+use crate::engine::{Journal, Operation, Plan, Request, Step, Summary};
 use crate::failure::{Failure, Reason, Result, some_of};
 use crate::history::Lineage;
 use crate::k8s::{self, ResourceType};
@@ -66,6 +68,8 @@ pub struct Choices {
     /// Only in records of the first release, which have no `lineage`.
     recovered_from: Vec<String>,
     lineage: Option<Lineage>,
+    #[serde(default)]
+    is_partly_recovered: bool,
     types: Vec<ResourceType>,
     /// By the index of the part, with the foundation last: how many Backups have been rejected.
     attempts: BTreeMap<usize, u32>,
@@ -106,6 +110,9 @@ impl Choices {
     fn accept(&mut self, index: usize, accepted: take::Accepted, now: Timestamp) {
         self.taken.insert(index, accepted.backup);
         self.lacks.insert(index, accepted.lacks);
+        for (pvc, bytes) in accepted.file_bytes {
+            self.preview.volumes.contents.entry(pvc).and_modify(|contents| contents.bytes = Some(bytes));
+        }
         self.time = Some(now);
     }
 }
@@ -241,6 +248,8 @@ impl Capture {
             recovered_from: choices.recovered_from.clone(),
             lineage: choices.lineage.clone(),
             incomplete: self.incomplete(choices).into_keys().map(str::to_owned).collect(),
+            pvcs: choices.preview.volumes.contents.clone(),
+            is_partly_recovered: choices.is_partly_recovered,
             time: choices.time?,
             foundation: choices.taken.get(&self.index_of_foundation(choices))?.clone(),
             groups,
@@ -272,12 +281,14 @@ impl Capture {
         // A request may be resumed long after its first Backups were verified.
         let start_anew = "These Backups no longer make a set. Capture again with a new request id.";
         let found = try_join_all(manifest.backups().map(|backup| stored::find(bucket, backup))).await;
-        found
-            .map_err(|failure| if failure.reason == Reason::SetDamaged { failure.hint(start_anew) } else { failure })?;
+        found.map_err(|failure| {
+            if failure.reason == Reason::SetDamaged { failure.hint(start_anew).for_good() } else { failure }
+        })?;
         if self.namespace_uid().await? != choices.namespace_uid {
             return Err(Reason::TargetChanged
                 .failed("the namespace has been replaced since this request began")
-                .hint(start_anew));
+                .hint(start_anew)
+                .for_good());
         }
         Sets::new(bucket.clone(), &self.application).commit(&manifest).await
     }
@@ -335,16 +346,20 @@ impl Operation for Capture {
         }
         let namespace_uid = self.namespace_uid().await?;
         self.hooks().check(&self.order, &types)?;
-        let (preview, lineage, ()) = tokio::try_join!(
+        let (preview, history, recoveries, ()) = tokio::try_join!(
             self.preview(&types),
-            self.lineage(&sets, &namespace_uid),
+            sets.manifests(),
+            recover::recoveries_into(&self.velero, &self.application.namespace, &namespace_uid),
             self.velero.require_available(&location.name),
         )?;
         self.note_lacks(&preview.volumes.uncopied);
+        let Descent { lineage, is_partly_recovered } =
+            descent(history.metadata(), &namespace_uid, &preview.volumes.contents, &recoveries);
         let choices = Choices {
             nonce: names::random(),
             location: location.name.clone(),
             lineage: Some(lineage),
+            is_partly_recovered,
             namespace_uid,
             types,
             preview,
@@ -360,7 +375,7 @@ impl Operation for Capture {
             pvcs if pvcs.is_empty() => "see that the set holds the data of its PVCs".to_owned(),
             pvcs => format!("fail, because the set lacks the data of the PVCs {pvcs}"),
         };
-        let check = Step::new(incomplete::STEP, check, async || self.check_volumes(&journal.choices()));
+        let check = Step::new("CheckVolumes", check, async || self.check_volumes(&journal.choices()));
         if choices.committed_before.is_some() {
             return vec![check];
         }
@@ -397,11 +412,6 @@ impl Operation for Capture {
         let begun = || Summary::new(format!("set '{}' of {}", self.request.id, self.application.target()));
         let summary = self.manifest(choices).map_or_else(begun, |manifest| manifest.summary());
         choices.preview.add_to(summary).fact("incomplete", self.incomplete(choices).into_keys().collect_vec())
-    }
-
-    fn aftermath(&self, journal: &Journal<Choices>) -> Option<String> {
-        let is_committed = journal.state_of(incomplete::STEP) != StepState::Pending;
-        is_committed.then(|| "But a committed set never changes: only a new request id captures the data.".to_owned())
     }
 
     async fn tidy_up_after_others(&self) -> Result<()> {

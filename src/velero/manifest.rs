@@ -6,7 +6,7 @@ use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 use crate::engine::Summary;
-use crate::history::{Contents, Lineage, RestorePoint, State};
+use crate::history::{Contents, Lineage, RestorePoint, State, VolumeContents};
 use crate::k8s::ResourceType;
 use crate::s3::Format;
 
@@ -26,6 +26,12 @@ pub struct Manifest {
     /// The PVCs whose data the set should hold, and does not.
     #[serde(default)]
     pub incomplete: Vec<String>,
+    /// The bound PVCs whose data it was to hold.
+    #[serde(default)]
+    pub pvcs: BTreeMap<String, VolumeContents>,
+    /// Whether much of the document's last set of an earlier Namespace had not been recovered into this one.
+    #[serde(default)]
+    pub is_partly_recovered: bool,
     /// When the last Backup had ended: nothing in the set is newer.
     pub time: Timestamp,
     /// Holds the Namespace and the definitions of the custom types in the groups.
@@ -100,7 +106,13 @@ impl Manifest {
             lineage: self.lineage(),
             state,
             is_damaged: !has_its_files,
-            contents: Contents { count: Some(self.object_count() as u64), bytes: self.size(), groups },
+            contents: Contents {
+                count: Some(self.object_count() as u64),
+                bytes: self.size(),
+                groups,
+                pvcs: self.pvcs.clone(),
+                partly_recovered_into: self.is_partly_recovered.then(|| self.namespace_uid.clone()),
+            },
             is_pinned,
         }
     }

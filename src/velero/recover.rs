@@ -30,7 +30,7 @@ use tokio::sync::OnceCell;
 use self::accounting::Books;
 use self::compare::State;
 use self::division::Division;
-pub use self::history::{chosen_sets, holders, recovered_lineage, release};
+pub use self::history::{Recovery, chosen_sets, holders, recoveries_into, release};
 use self::plan::CheckedSet;
 use self::volumes::VolumePlan;
 use super::gates::Finder;
@@ -72,6 +72,9 @@ pub struct Choices {
     origin: String,
     /// The lineage that it hands on to its Namespace. A drill hands on none.
     lineage: Option<Lineage>,
+    /// How many objects of each type the steps select.
+    #[serde(default)]
+    selected: BTreeMap<String, usize>,
     summary: Summary,
     groups: Vec<String>,
     /// For each step, its group and how many objects it selects.
@@ -233,6 +236,7 @@ impl Operation for Recover {
             set: set.manifest.request_id.clone(),
             origin: set.manifest.namespace_uid.clone(),
             lineage: (!self.is_drill()).then(|| set.manifest.lineage().restored()),
+            selected: set.selected_by_type(),
             summary: set.manifest.summary(),
             groups: set.groups.iter().map(|group| group.name.clone()).collect(),
             steps: set

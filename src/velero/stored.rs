@@ -160,6 +160,10 @@ async fn errors_in(bucket: &Bucket, path: &str) -> Result<Errors> {
     Ok(gzipped_json::<Results>(bucket, path).await?.unwrap_or_default().errors)
 }
 
+pub async fn backup_list(bucket: &Bucket, name: &str) -> Result<Option<ResourceList>> {
+    gzipped_json(bucket, &format!("backups/{name}/{name}-resource-list.json.gz")).await
+}
+
 pub async fn restore_list(bucket: &Bucket, name: &str) -> Result<Option<ResourceList>> {
     gzipped_json(bucket, &format!("restores/{name}/restore-{name}-resource-list.json.gz")).await
 }

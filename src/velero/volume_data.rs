@@ -2,6 +2,8 @@
 
 pub mod ramen;
 
+use std::collections::BTreeMap;
+
 use itertools::Itertools;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
@@ -28,6 +30,13 @@ impl VolumeData {
             let pod = copy.data["spec"]["pod"]["name"].as_str().unwrap_or_default();
             (pod, copy.annotations().get(PVC_NAME).map(String::as_str))
         })
+    }
+
+    /// The size of the files that have been copied, by PVC.
+    pub fn file_bytes(&self) -> BTreeMap<String, u64> {
+        let copies = self.pod_volumes.iter().filter(|copy| copy.data["status"]["phase"] == "Completed");
+        let bytes = |copy: &DynamicObject| copy.data["status"]["progress"]["totalBytes"].as_u64().unwrap_or(0);
+        copies.filter_map(|copy| Some((copy.annotations().get(PVC_NAME)?.clone(), bytes(copy)))).collect()
     }
 
     pub fn has_snapshot_of(&self, claim: &str) -> bool {

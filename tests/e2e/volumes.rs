@@ -111,6 +111,22 @@ spec:
 }
 
 #[tokio::test]
+async fn an_application_that_is_installed_again_on_a_new_volume_does_not_displace_the_set_with_its_data() {
+    let (lab, _) = with_journal("reinstalled").await;
+    let capture = lab.run("capture", &vrg("keep: 1"));
+    capture.clone().id("good").cli().await.succeeded();
+    let manifest: Value = serde_json::from_slice(&lab.download("velero", &lab.manifests().await[0]).await).unwrap();
+    assert_eq!(manifest["pvcs"]["data"]["bytes"], "start\n".len());
+    lab.remove("deployments", "db").await;
+    lab.remove("persistentvolumeclaims", "data").await;
+    lab.apply(JOURNAL).await;
+    assert_eq!(starts(&lab).await, 1);
+    capture.clone().id("empty").cli().await.succeeded();
+    capture.to("recover").cli().await.refused("SeveralLines").says("good of");
+    lab.finish().await;
+}
+
+#[tokio::test]
 async fn a_set_without_a_pvcs_data_is_committed_as_incomplete_unless_that_is_accounted_for() {
     let (lab, _) = with_journal("incomplete").await;
     lab.remove("deployments", "db").await;

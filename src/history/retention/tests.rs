@@ -3,6 +3,7 @@ use proptest::test_runner::RngSeed;
 
 use self::world::{Event, World};
 use super::*;
+use crate::history::VolumeContents;
 
 mod world;
 
@@ -52,14 +53,30 @@ fn each_tier_keeps_the_newest_of_its_periods() {
 }
 
 #[test]
-fn a_drop_is_more_than_half_or_a_whole_group() {
+fn a_drop_is_more_than_half_a_whole_group_or_a_pvcs_data() {
     let count = |count| Contents { count: Some(count), ..Contents::default() };
     let groups = |groups: &[(&str, u64)]| Contents {
         groups: groups.iter().map(|(name, count)| (name.to_string(), *count)).collect(),
         ..count(100)
     };
     let bytes = |bytes| Contents { bytes, ..Contents::default() };
+    let pvcs = |pvcs: &[(&str, &str, u64)]| {
+        let contents =
+            |volume: &str, bytes| VolumeContents { volume: volume.into(), is_recovered: volume == "filled", bytes };
+        let pvcs = pvcs.iter().map(|(name, volume, bytes)| (name.to_string(), contents(volume, Some(*bytes))));
+        Contents { pvcs: pvcs.collect(), ..count(100) }
+    };
+    let partial = |uid: &str| Contents { partly_recovered_into: Some(uid.into()), ..count(100) };
     for (earlier, later, expected) in [
+        (pvcs(&[("a", "pv", 100), ("b", "pv-b", 9)]), pvcs(&[("a", "pv", 10)]), false),
+        (pvcs(&[("a", "pv", 100)]), pvcs(&[("a", "pv", 9)]), true),
+        (pvcs(&[("a", "pv", 100)]), pvcs(&[("a", "new", 100)]), true),
+        (pvcs(&[("a", "pv", 100)]), pvcs(&[("a", "filled", 100)]), false),
+        (pvcs(&[("a", "pv", 100)]), pvcs(&[]), true),
+        (count(100), partial("new"), true),
+        (partial("new"), partial("new"), false),
+        (partial("new"), partial("newer"), true),
+        (partial("new"), count(100), false),
         (count(100), count(50), false),
         (count(100), count(49), true),
         (count(3), count(1), true),

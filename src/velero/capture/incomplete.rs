@@ -6,8 +6,6 @@ use super::volumes::Lack;
 use super::{Capture, Choices};
 use crate::failure::{Reason, Result, some_of};
 
-pub const STEP: &str = "CheckVolumes";
-
 impl Capture {
     /// The PVCs whose data is not in the set, or is not going to be, without the document's consent. With the causes.
     pub(super) fn incomplete<'a>(&self, choices: &'a Choices) -> BTreeMap<&'a str, &'a str> {
@@ -34,8 +32,9 @@ impl Capture {
         let id = &self.request.id;
         let incomplete = format!("the set '{id}' is committed as incomplete, without the data of the PVCs {lacks}");
         Err(Reason::BackupIncomplete.failed(incomplete).hint(
-            "Give Velero a way to copy them: CSI snapshots, or its node agent and a running pod. \
-             To do without their data, set allowEmptyVolumes: true, or allowPartial: true on their group.",
-        ))
+            "Give Velero a way to copy them: CSI snapshots, or its node agent and a running pod. Then capture with a \
+             new request id. To do without one volume's data, list it in its pod's annotation \
+             backup.velero.io/backup-volumes-excludes; to do without all, set allowEmptyVolumes: true.",
+        ).for_good())
     }
 }

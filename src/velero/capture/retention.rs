@@ -1,4 +1,4 @@
-//! A new set's place among the others: its lineage, and once it is committed, what it lets go.
+//! After a new set is committed: deletes the sets that have expired, and what failed captures have left.
 //!
 //! A set's manifest goes before its Backups, so none is ever half there.
 
@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Capture, Choices, OPERATION};
 use crate::engine::{Journal, Phase, Request};
 use crate::failure::Result;
-use crate::history::{Lineage, retention};
+use crate::history::retention;
 use crate::k8s::{self, RecordStore};
 use crate::velero::hooks;
 use crate::velero::{Manifest, Sets, recover};
@@ -33,14 +33,6 @@ impl Choices {
 }
 
 impl Capture {
-    /// That of the latest recovery into this Namespace. Its sets remember that, should the record be lost.
-    pub(super) async fn lineage(&self, sets: &Sets, namespace_uid: &str) -> Result<Lineage> {
-        let history = sets.manifests().await?;
-        let previous = history.metadata().iter().find(|set| set.namespace_uid == namespace_uid);
-        let otherwise = previous.map_or_else(|| Lineage::new(namespace_uid.to_owned()), Manifest::lineage);
-        recover::recovered_lineage(&self.velero, &self.application.namespace, namespace_uid, otherwise).await
-    }
-
     pub(super) async fn prune(&self, journal: &Journal<Choices>) -> Result<()> {
         let cluster = &self.velero.cluster;
         let choices = journal.choices();

@@ -60,6 +60,8 @@ pub struct Accepted {
     pub backup: StoredBackup,
     /// The PVCs that a Backup of volumes has failed to copy.
     pub lacks: BTreeMap<String, Lack>,
+    /// By PVC.
+    pub file_bytes: BTreeMap<String, u64>,
 }
 
 enum Rejection {
@@ -173,7 +175,7 @@ impl Capture {
             Subject::Volumes { planned, .. } => planned.lacks(&self.application.namespace, &data, &held),
             _ => BTreeMap::new(),
         };
-        let stored = Accepted { backup: stored, lacks: self.still_bound(lacks).await? };
+        let stored = Accepted { backup: stored, lacks: self.still_bound(lacks).await?, file_bytes: data.file_bytes() };
         self.note_lacks(&stored.lacks);
 
         if let Subject::Group { .. } = subject

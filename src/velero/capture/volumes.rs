@@ -14,8 +14,10 @@ use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
 
 use self::abilities::Abilities;
+use crate::history::VolumeContents;
 use crate::k8s;
 use crate::spec::Volumes;
+use crate::velero::item::HOLDS_DATA;
 
 pub const OPT_IN: &str = "backup.velero.io/backup-volumes";
 pub const OPT_OUT: &str = "backup.velero.io/backup-volumes-excludes";
@@ -25,6 +27,9 @@ pub struct VolumePlan {
     pub backups: Vec<VolumeBackup>,
     /// By PVC.
     pub uncopied: BTreeMap<String, Lack>,
+    /// Of each bound PVC whose data the set is to hold.
+    #[serde(default)]
+    pub contents: BTreeMap<String, VolumeContents>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -95,6 +100,9 @@ fn plan(
             Verdict::Impossible(_) => 1,
             Verdict::Declined => 2,
         });
+        if k8s::is_bound(pvc) && !matches!(best, Some((_, Verdict::Declined))) {
+            plan.contents.insert(name.clone(), contents_of(pvc));
+        }
         match best {
             Some((index, Verdict::Copy(method))) => _ = contents.entry(index).or_default().insert(name, Some(method)),
             Some((index, Verdict::Impossible(why))) => {
@@ -108,6 +116,14 @@ fn plan(
         |(index, pvcs): (usize, _)| VolumeBackup { group: places[index].group.clone(), at: places[index].at, pvcs };
     plan.backups = contents.into_iter().map(backup).collect();
     (plan, declined)
+}
+
+fn contents_of(pvc: &PersistentVolumeClaim) -> VolumeContents {
+    VolumeContents {
+        volume: pvc.spec.as_ref().and_then(|spec| spec.volume_name.clone()).unwrap_or_default(),
+        is_recovered: pvc.annotations().get(HOLDS_DATA) == Some(&k8s::uid_of(pvc)),
+        bytes: None,
+    }
 }
 
 /// A snapshot comes first, because it is of one instant and needs no pod.

@@ -11,6 +11,9 @@ mod patch;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeSet;
+
+use itertools::Itertools;
 use kube::api::DynamicObject;
 use regex::Regex;
 use serde_json::Value;
@@ -32,6 +35,12 @@ pub struct Copier {
     types: Vec<ResourceType>,
     /// Finds the original's name in the address of one of its Services. It is the one group that matches.
     address: Regex,
+    /// The original's Services, whose names make `db.shop` an address with nothing else around it.
+    services: BTreeSet<String>,
+    /// Finds words of that form. The groups are the two names.
+    short_address: Regex,
+    /// Finds it as the value of a flag or a variable, or in a list of such values.
+    setting: Regex,
     /// Finds it in any text that plainly means the namespace.
     mention: Regex,
 }
@@ -63,8 +72,17 @@ impl Copier {
             isolates,
             types,
             address: pattern(&addresses),
+            services: BTreeSet::new(),
+            short_address: pattern(&[r"([a-z0-9-]+)\.(NS)\b"]),
+            setting: pattern(&[
+                r#"(?:(?i:namespaces?)["']?\s*[:=]\s*|--[\w-]*namespaces?\s+|(?:^|\s)-n[\s=]+)["']?(?:[a-z0-9-]+,\s*)*(NS)\b"#,
+            ]),
             mention: pattern(&[addresses, others].concat()),
         }
+    }
+
+    pub fn with_services(self, services: BTreeSet<String>) -> Self {
+        Self { services, ..self }
     }
 
     /// Makes `object` the copy's, unless it is to be left out.
@@ -132,12 +150,22 @@ impl Copier {
         item
     }
 
-    /// The text with the original's Services replaced by the copy's, if it has the address of any.
+    /// The text with the copy in the place of the original, if it has a Service's address or sets a namespace to it.
     fn with_addresses_mapped(&self, text: &str) -> Option<String> {
+        let addresses = self.address.captures_iter(text).filter_map(|found| found.iter().skip(1).flatten().next());
+        let of_services = self.short_address.captures_iter(text).filter(|found| self.services.contains(&found[1]));
+        let settings = self.setting.captures_iter(text).filter_map(|found| found.get(1));
+        // Neither `shop-2` nor `db.shop.example.com` means the namespace.
+        let is_whole = |name: &regex::Match| match text.as_bytes()[name.end()..] {
+            [b'-', ..] => false,
+            [b'.', next, ..] => !next.is_ascii_alphanumeric(),
+            _ => true,
+        };
+        let words = of_services.filter_map(|found| found.get(2)).chain(settings).filter(is_whole);
+        let names = addresses.chain(words).filter(|name| !text[..name.end()].ends_with(API_SERVER));
         let mut mapped = String::new();
         let mut end = 0;
-        let names = self.address.captures_iter(text).filter_map(|found| found.iter().skip(1).flatten().next());
-        for name in names.filter(|name| !text[..name.end()].ends_with(API_SERVER)) {
+        for name in names.sorted_by_key(regex::Match::start).dedup_by(|one, other| one.start() == other.start()) {
             mapped.extend([&text[end..name.start()], &self.copy]);
             end = name.end();
         }

@@ -13,30 +13,25 @@ async fn records(velero: &Velero, target: &str) -> Result<Vec<Record>> {
     k8s::records_of(&velero.cluster, &velero.namespace, target, Some(OPERATION)).await
 }
 
-/// The lineage of the Namespace after its finished recoveries, whichever documents they came from.
-pub async fn recovered_lineage(
-    velero: &Velero,
-    namespace: &str,
-    namespace_uid: &str,
-    otherwise: Lineage,
-) -> Result<Lineage> {
-    let mut lineage = otherwise;
+/// What a finished recovery has brought into its Namespace.
+pub struct Recovery {
+    /// Absent for a drill, and in records of the first release.
+    pub lineage: Option<Lineage>,
+    /// The UID of the Namespace that the set was captured from.
+    pub origin: String,
+    /// How many objects of each type its steps selected.
+    pub restored: BTreeMap<String, usize>,
+}
+
+/// The finished recoveries into the Namespace with this UID, whichever documents they came from. The latest is last.
+pub async fn recoveries_into(velero: &Velero, namespace: &str, namespace_uid: &str) -> Result<Vec<Recovery>> {
     let in_namespace = Application { namespace: namespace.to_owned(), name: String::new() }.target();
     let is_wanted = |target: &str, phase| phase == Phase::Succeeded && target.starts_with(&in_namespace);
-    for (_, choices) in k8s::records_where::<Choices>(&velero.cluster, &velero.namespace, OPERATION, is_wanted).await? {
-        if choices.namespace_uid.as_deref() != Some(namespace_uid) {
-            continue;
-        }
-        match choices.lineage {
-            Some(recovered) => lineage = recovered,
-            // The first release recorded only a UID. So does a drill, whose UID no set of this namespace has.
-            None if choices.origin != lineage.origin && !lineage.restored_from.contains(&choices.origin) => {
-                lineage.restored_from.push(choices.origin);
-            }
-            None => {}
-        }
-    }
-    Ok(lineage)
+    let records = k8s::records_where::<Choices>(&velero.cluster, &velero.namespace, OPERATION, is_wanted).await?;
+    let here = records.into_iter().filter(|(_, choices)| choices.namespace_uid.as_deref() == Some(namespace_uid));
+    Ok(here
+        .map(|(_, Choices { lineage, origin, selected, .. })| Recovery { lineage, origin, restored: selected })
+        .collect())
 }
 
 /// From each of these sets that an unfinished recovery or drill has chosen, to that request's record.

@@ -1,9 +1,10 @@
 //! Checks a whole set, and works out what each step will restore from it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 use std::sync::Arc;
 
+use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use itertools::Itertools;
 use kube::Api;
@@ -13,7 +14,7 @@ use super::Recover;
 use super::copy::Copier;
 use crate::failure::{Failure, Reason, Result, some_of};
 use crate::k8s::{self, ResourceType};
-use crate::s3::Object;
+use crate::s3::{Bucket, Object};
 use crate::spec::{ExistingPolicy, Filter, RecoverStep, work_in};
 use crate::velero::archive::ObjectId;
 use crate::velero::catalog::{self, DEFINITIONS, NAMESPACES};
@@ -24,6 +25,7 @@ use crate::velero::stored::{self, Depth, MakeItem, Reading};
 use crate::velero::volume_data::VolumeData;
 use crate::velero::{SetChoice, Sets};
 
+const SERVICES: &str = "services";
 const BACKUPS_AT_ONCE: usize = 4;
 
 pub struct CheckedSet {
@@ -77,6 +79,11 @@ impl Group {
 }
 
 impl CheckedSet {
+    pub fn selected_by_type(&self) -> BTreeMap<String, usize> {
+        let selected = self.steps.iter().flat_map(|step| step.objects.iter().chain(&step.left));
+        selected.map(|item| &item.id).unique().counts_by(|id| id.type_name.clone()).into_iter().collect()
+    }
+
     /// The form in which an object is written, of which its item has the digest.
     pub fn prepared(&self, item: &Item, mut stored: DynamicObject) -> DynamicObject {
         if let (Some(copier), Some(_)) = (&self.copier, &item.isolation) {
@@ -102,6 +109,16 @@ impl Recover {
         Ok(self.velero.cluster.api_of(&set.type_of(item)?, &self.destination.namespace))
     }
 
+    /// Objects are changed as they are read, so the Services' names come from the lists beside the tarballs.
+    async fn copier(&self, bucket: &Bucket, manifest: &Manifest) -> Result<Copier> {
+        let holders = manifest.groups.iter().filter(|group| group.objects.contains_key(SERVICES));
+        let lists = try_join_all(holders.map(|group| stored::backup_list(bucket, &group.name))).await?;
+        let ids = lists.iter().flatten().flat_map(|list| list.objects(&manifest.types)).map(|(id, _)| id);
+        let services = ids.filter(|id| id.type_name == SERVICES).map(|id| id.own_name().to_owned()).collect();
+        let (original, copy) = (&self.source.namespace, &self.destination.namespace);
+        Ok(Copier::new(original, copy, self.protection.isolate_copy, manifest.types.clone()).with_services(services))
+    }
+
     pub(super) async fn check_set(&self, location: Location, choice: &SetChoice) -> Result<CheckedSet> {
         let (cluster, bucket) = (&self.velero.cluster, &location.bucket);
         let sets = Sets::new(bucket.clone(), &self.source);
@@ -109,10 +126,7 @@ impl Recover {
             tokio::try_join!(sets.choose(choice, &cluster.progress), k8s::discover(&cluster.client))?;
         let meter =
             cluster.progress.transfer(format_args!("checking the set '{}'", manifest.request_id), manifest.size());
-        let copier = self.is_drill().then(|| {
-            let (original, copy) = (&self.source.namespace, &self.destination.namespace);
-            Arc::new(Copier::new(original, copy, self.protection.isolate_copy, manifest.types.clone()))
-        });
+        let copier = if self.is_drill() { Some(Arc::new(self.copier(bucket, &manifest).await?)) } else { None };
         let make_item: MakeItem = match copier.clone() {
             Some(copier) => Arc::new(move |id, stored, size| copier.item(id, stored, size)),
             None => Arc::new(Item::new),

@@ -113,7 +113,7 @@ impl World {
             lineage: self.lineage.clone(),
             state,
             is_damaged: false,
-            contents: Contents { count: Some(self.groups.iter().sum()), bytes: 0, groups },
+            contents: Contents { count: Some(self.groups.iter().sum()), groups, ..Contents::default() },
             is_pinned: false,
         };
         self.repository.push(backup.clone());

@@ -99,7 +99,7 @@ impl Abilities {
         } else if agents.as_ref().is_some_and(BTreeSet::is_empty) {
             "Velero has no node agent (install it with --use-node-agent)"
         } else if pods.is_empty() {
-            "no running pod mounts it"
+            "no running pod mounts it (an init container does not count)"
         } else if !pods.iter().any(has_agent) {
             "Velero's node agent does not run on its pod's node"
         } else {

@@ -1,6 +1,7 @@
 //! What changes in the content of the types that come with Kubernetes.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use itertools::Itertools;
 use serde_json::Value;
 
 use super::{Copier, Why, metadata};
@@ -9,7 +10,7 @@ use crate::velero::catalog::{JOBS, PODS};
 pub const SCHEDULED: Why = "it would run on the original's schedule";
 const EXPOSED: Why = "it would take a load balancer, an external IP or a node port";
 const HOST_PORT: Why = "its pods would take the original's host ports or DNS names";
-const ADDRESS: Why = "it has an address in the original namespace";
+const ADDRESS: Why = "it has an address in the original namespace, or a setting that names it";
 const NAMES_NAMESPACE: Why = "it names the original namespace";
 const SUBJECTS: Why = "its subjects name the original namespace";
 
@@ -59,11 +60,16 @@ impl Copier {
                 note(EXPOSED, content.get_mut("spec").is_some_and(make_internal));
                 note(ADDRESS, self.map_addresses(content.pointer_mut("/spec/externalName")));
             }
-            "configmaps" => note(ADDRESS, any(values(content, "/data"), |value| self.map_addresses(Some(value)))),
-            "secrets" => note(ADDRESS, any(values(content, "/data"), |value| self.map_encoded_addresses(value))),
+            "configmaps" => {
+                note(ADDRESS, any(values(content, "/data"), |value| self.map_addresses(Some(value))));
+                note(ADDRESS, any(entries(content, "binaryData"), |(key, value)| self.map_encoded(key, value)));
+                note(NAMES_NAMESPACE, any(entries(content, "data"), |(key, value)| self.map_setting(key, Some(value))));
+            }
+            "secrets" => note(ADDRESS, any(entries(content, "data"), |(key, value)| self.map_encoded(key, value))),
             "networkpolicies.networking.k8s.io" => note(NAMES_NAMESPACE, self.map_peers(content)),
             _ => {}
         }
+        changes.dedup();
         changes
     }
 
@@ -108,24 +114,39 @@ impl Copier {
         }
     }
 
-    fn map_encoded_addresses(&self, value: &mut Value) -> bool {
+    fn map_encoded(&self, key: &str, value: &mut Value) -> bool {
         let text = value.as_str().and_then(|encoded| String::from_utf8(BASE64_STANDARD.decode(encoded).ok()?).ok());
-        let mapped = text.and_then(|text| self.with_addresses_mapped(&text));
-        mapped.map(|mapped| *value = BASE64_STANDARD.encode(mapped).into()).is_some()
+        let mut text = Value::from(text);
+        let is_changed = self.map_addresses(Some(&mut text)) | self.map_setting(key, Some(&mut text));
+        if let Some(mapped) = text.as_str().filter(|_| is_changed) {
+            *value = BASE64_STANDARD.encode(mapped).into();
+        }
+        is_changed
     }
 
-    /// Such as `WATCH_NAMESPACE=shop` and `--leader-election-namespace=shop`.
+    /// Where the name of a setting stands apart from its value, as for `WATCH_NAMESPACES` and `shop,other`.
+    fn map_setting(&self, name: &str, value: Option<&mut Value>) -> bool {
+        let is_about_namespaces = name == "-n" || name.to_lowercase().contains("namespace");
+        let Some(Value::String(text)) = value.filter(|_| is_about_namespaces) else { return false };
+        let map = |item: &str| {
+            if item.trim() == self.original { item.replace(&self.original, &self.copy) } else { item.into() }
+        };
+        let mapped = text.split(',').map(map).join(",");
+        std::mem::replace(text, mapped) != *text
+    }
+
     fn map_namespace_settings(&self, container: &mut Value) -> bool {
         let mut is_changed = any(values(container, "/env"), |variable| {
-            variable["name"].as_str().is_some_and(|name| name.contains("NAMESPACE"))
-                && self.map_name(variable.get_mut("value"))
+            let name = variable["name"].as_str().unwrap_or_default().to_owned();
+            self.map_setting(&name, variable.get_mut("value"))
         });
+        let mut flag = String::new();
         for list in ["/command", "/args"] {
-            is_changed |= any(values(container, list), |argument| {
-                let flag = argument.as_str().and_then(|argument| argument.strip_suffix(&self.original));
-                let mapped = flag.filter(|flag| flag.ends_with("namespace=")).map(|flag| [flag, &self.copy].concat());
-                mapped.map(|mapped| *argument = mapped.into()).is_some()
-            });
+            for argument in values(container, list) {
+                is_changed |= self.map_setting(&flag, Some(argument));
+                flag =
+                    argument.as_str().filter(|it| it.starts_with('-') && !it.contains('=')).unwrap_or_default().into();
+            }
         }
         is_changed
     }
@@ -176,6 +197,10 @@ fn values<'a>(value: &'a mut Value, pointer: &str) -> Vec<&'a mut Value> {
         Some(Value::Object(fields)) => fields.values_mut().collect(),
         _ => Vec::new(),
     }
+}
+
+fn entries<'a>(value: &'a mut Value, field: &str) -> impl Iterator<Item = (&'a String, &'a mut Value)> + use<'a> {
+    value.get_mut(field).and_then(Value::as_object_mut).into_iter().flatten()
 }
 
 fn remove(value: &mut Value, key: &str) -> bool {

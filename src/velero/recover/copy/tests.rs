@@ -23,7 +23,7 @@ fn copier(isolates: bool) -> Copier {
         namespaced,
         ..ResourceType::default()
     };
-    Copier::new("shop", "shop-drill", isolates, types.map(of).into())
+    Copier::new("shop", "shop-drill", isolates, types.map(of).into()).with_services(["db".into()].into())
 }
 
 fn object(yaml: &str) -> DynamicObject {
@@ -56,6 +56,20 @@ const CHANGED: &[(&str, &str, &str)] = &[
         "services",
         "spec: {type: ExternalName, externalName: db.shop.svc.cluster.local}",
         "spec: {type: ExternalName, externalName: db.shop-drill.svc.cluster.local}",
+    ),
+    ("services", "spec: {type: ExternalName, externalName: db.shop}", "spec: {type: ExternalName, externalName: db.shop-drill}"),
+    (
+        "configmaps",
+        "data: {a: 'host=db.shop port=1, db.shop,db-0.db.shop', b: 'db.shop.example.com my-db.shop db.shop-2 web.shop',
+           c: 'kubectl -n shop get; kubectl -n shop-2 get', d: 'namespace: shop', WATCH_NAMESPACE: shop, TITLE: shop}",
+        "data: {a: 'host=db.shop-drill port=1, db.shop-drill,db-0.db.shop-drill', b: 'db.shop.example.com my-db.shop db.shop-2 web.shop',
+           c: 'kubectl -n shop-drill get; kubectl -n shop-2 get', d: 'namespace: shop-drill', WATCH_NAMESPACE: shop-drill, TITLE: shop}",
+    ),
+    ("configmaps", "binaryData: {a: ZGIuc2hvcC5zdmM=}", "binaryData: {a: ZGIuc2hvcC1kcmlsbC5zdmM=}"),
+    (
+        "pods",
+        "spec: {containers: [{args: [--namespace, shop, -n, shop, --name, shop], env: [{name: NAMESPACES, value: 'a, shop,shop-2'}]}]}",
+        "spec: {containers: [{args: [--namespace, shop-drill, -n, shop-drill, --name, shop], env: [{name: NAMESPACES, value: 'a, shop-drill,shop-2'}]}]}",
     ),
     ("cronjobs.batch", "spec: {schedule: '@daily', suspend: false}", "spec: {schedule: '@daily', suspend: true}"),
     ("cronworkflows.argoproj.io", "spec: {schedules: ['@daily']}", "spec: {schedules: ['@daily'], suspend: true}"),
