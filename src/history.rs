@@ -72,6 +72,8 @@ pub struct VolumeContents {
     pub volume: String,
     /// Whether a recovery has filled it, or someone has vouched for its data.
     pub is_recovered: bool,
+    /// Whether the set holds its data.
+    pub has_data: bool,
     /// Known where its files have been copied.
     pub bytes: Option<u64>,
 }

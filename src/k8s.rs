@@ -18,7 +18,7 @@ mod wait;
 pub use self::client::{connect, is_status};
 pub use self::discovery::{ResourceType, discover};
 pub use self::lease::LeaseLock;
-pub use self::neighbours::{begun_before, in_use_by, records_where};
+pub use self::neighbours::{begun_before, forget_finished, in_use_by, records_where};
 pub use self::objects::*;
 pub use self::own_pod::OwnPod;
 pub use self::pages::list_pages;

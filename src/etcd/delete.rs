@@ -29,6 +29,7 @@ impl Delete {
 
     async fn delete(&self, path: &String) -> Result<()> {
         let (snapshots, ()) = tokio::try_join!(self.database.s3_repository(), self.refuse_if_chosen(path))?;
+        self.database.forget_request_of(&snapshots.history().await?, path).await?;
         snapshots.delete_all([path].into_iter()).await?;
         snapshots.unpin(path).await?;
         k8s::prune_records(&self.database.cluster, &self.database.namespace, &self.request).await

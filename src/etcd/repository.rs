@@ -7,7 +7,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::DynamicObject;
 use kube::{Api, ResourceExt};
 
-pub use self::snapshots::{KeyHash, Published, Snapshots};
+pub use self::snapshots::{KeyHash, KeySample, Published, Snapshots};
 use super::{Database, kubestash};
 use crate::failure::{Reason, Result, some_of};
 use crate::history::History;

@@ -3,6 +3,7 @@
 mod agreement;
 mod descent;
 mod prune;
+mod sample;
 mod take;
 
 use serde::{Deserialize, Serialize};

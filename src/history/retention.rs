@@ -143,9 +143,11 @@ pub fn is_drop(earlier: &Contents, later: &Contents) -> bool {
 
 /// PVCs come and go, and logs shrink, so only the loss of all PVCs counts, or of nearly all that one of them held.
 fn has_lost_volume_data(earlier: &Contents, later: &Contents) -> bool {
-    earlier.pvcs.iter().any(|(name, then)| match later.pvcs.get(name) {
+    earlier.pvcs.iter().filter(|(_, then)| then.has_data).any(|(name, then)| match later.pvcs.get(name) {
         Some(now) => {
-            now.has_replaced(then) || now.bytes.zip(then.bytes).is_some_and(|(now, then)| now < then.div_ceil(10))
+            !now.has_data
+                || now.has_replaced(then)
+                || now.bytes.zip(then.bytes).is_some_and(|(now, then)| now < then.div_ceil(10))
         }
         None => later.pvcs.is_empty(),
     })

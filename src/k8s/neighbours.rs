@@ -6,8 +6,8 @@ use kube::{Api, ResourceExt};
 use serde::de::DeserializeOwned;
 
 use super::records::{OPERATION_LABEL, decode, key, record_name};
-use super::{Cluster, from_json};
-use crate::engine::{Phase, Record, Request};
+use super::{Cluster, RecordStore, from_json};
+use crate::engine::{Phase, Record, Request, Store};
 use crate::failure::{Failure, Reason, Result};
 
 /// The records of an operation whose target and phase are wanted, with their choices. The latest comes last.
@@ -43,6 +43,15 @@ pub async fn records_where<C: DeserializeOwned>(
 pub fn begun_before<'a>(records: &'a [Record], request: &Request) -> impl Iterator<Item = &'a Record> + use<'a> {
     let started = records.iter().find(|record| record.request == *request).map(|own| own.started);
     records.iter().filter(move |record| Some(record.started) < started)
+}
+
+/// Before a backup is deleted: its finished request must not go on saying that the backup has been taken.
+pub async fn forget_finished(cluster: &Cluster, namespace: &str, request: &Request) -> Result<()> {
+    let record = RecordStore::of_other(cluster, namespace, request);
+    match record.load().await? {
+        Some(Record { phase: Phase::Succeeded, .. }) => record.delete().await,
+        _ => Ok(()),
+    }
 }
 
 /// The refusal to delete a backup that an unfinished request, whose record is in `namespace`, has chosen.

@@ -248,7 +248,7 @@ impl Capture {
             recovered_from: choices.recovered_from.clone(),
             lineage: choices.lineage.clone(),
             incomplete: self.incomplete(choices).into_keys().map(str::to_owned).collect(),
-            pvcs: choices.preview.volumes.contents.clone(),
+            pvcs: choices.pvcs(),
             is_partly_recovered: choices.is_partly_recovered,
             time: choices.time?,
             foundation: choices.taken.get(&self.index_of_foundation(choices))?.clone(),

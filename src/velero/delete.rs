@@ -63,6 +63,7 @@ impl Delete {
     async fn withdraw(&self, choices: &Choices) -> Result<()> {
         let sets = self.sets(choices).await?;
         self.refuse_if_chosen(&sets.manifests().await?).await?;
+        k8s::forget_finished(&self.velero.cluster, &self.velero.namespace, &self.capture()).await?;
         sets.withdraw(&self.set).await?;
         sets.unpin(&self.set).await
     }

@@ -45,11 +45,15 @@ pub struct Manifest {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct StoredBackup {
     pub group: String,
     pub name: String,
     /// How many of each `plural.group`.
     pub objects: BTreeMap<String, usize>,
+    /// How many of those every namespace has, so that they do not show it to hold anything.
+    #[serde(default)]
+    pub standard_objects: usize,
     pub files: Vec<StoredFile>,
 }
 
@@ -98,7 +102,8 @@ impl Manifest {
 
     pub fn point(&self, has_its_files: bool, is_pinned: bool) -> RestorePoint {
         let state = if self.incomplete.is_empty() { State::Whole } else { State::Incomplete };
-        let groups = self.groups.iter().map(|it| (it.group.to_lowercase(), it.object_count() as u64)).collect();
+        let own_objects = |group: &StoredBackup| group.object_count().saturating_sub(group.standard_objects) as u64;
+        let groups = self.groups.iter().map(|group| (group.group.to_lowercase(), own_objects(group))).collect();
         RestorePoint {
             id: self.request_id.clone(),
             time: self.time,
@@ -107,7 +112,7 @@ impl Manifest {
             state,
             is_damaged: !has_its_files,
             contents: Contents {
-                count: Some(self.object_count() as u64),
+                count: Some(self.groups.iter().map(own_objects).sum()),
                 bytes: self.size(),
                 groups,
                 pvcs: self.pvcs.clone(),

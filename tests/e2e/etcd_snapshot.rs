@@ -151,10 +151,21 @@ async fn an_emptied_etcd_is_another_lineage_whatever_its_revision_and_its_past()
     // It has the same cluster id and term, and has overtaken the old revision.
     empty_it().await;
     for _ in 0..5 {
-        etcd.put("state", "busy").await;
+        etcd.put("node", "busy").await;
+    }
+    let overtaken = take().await;
+    preview("").cli().await.refused("SeveralLines");
+
+    // Once it is compacted there are no hashes to compare, and its keys show whose history it has.
+    let revision = etcd.put("other", "").await;
+    etcd.ask(0, async |client| client.compact(revision, None).await).await;
+    let compacted = take().await;
+    let listed = etcd.snapshot().to("list").cli().await.succeeded().json["snapshots"].clone();
+    assert_eq!(listed[0]["lineage"], listed[1]["lineage"]);
+    for name in [overtaken, compacted] {
+        etcd.snapshot().to("delete").option("snapshot", &name).cli().await.succeeded();
     }
     take().await;
-    preview("").cli().await.refused("SeveralLines");
     preview("recoveryTimestamp: 2100-01-01T00:00:00Z").cli().await.refused("SeveralLines");
 
     etcd.restore("back", &format!("snapshot: {good}")).cli().await.succeeded();

@@ -73,6 +73,9 @@ async fn a_schedule_spares_other_schedules_snapshots_chosen_ones_and_the_last_be
     delete(file_name).cli().await.already_done();
     assert_eq!(listed(&hourly).await, ["refilled Whole", "day Whole"]);
     assert_eq!(lab.keys("etcd", &lab.namespace).await.len(), 4);
+    for deleted_or_pruned in ["full", "expires"] {
+        take(&hourly, deleted_or_pruned).await;
+    }
     etcd.lab.finish().await;
 }
 
@@ -102,7 +105,7 @@ async fn a_damaged_snapshot_blocks_no_other_and_takes_no_whole_ones_place() {
 #[tokio::test]
 async fn a_capture_spares_a_drills_set_and_the_last_before_a_group_went_empty() {
     let lab = Lab::with_shop("spared-sets").await;
-    let groups = "[{name: config, includedResources: [cm, svc]}, {name: secrets, includedResources: [secrets]}]";
+    let groups = "[{name: config, includedResources: [cm]}, {name: rest, includedResources: [secrets, svc]}]";
     let capture = lab.run("capture", &vrg(&format!("{{keep: {{last: 1}}, captureOrder: {groups}}}")));
     let copy = format!("{}-copy", lab.namespace);
     capture.clone().id("chosen").cli().await.succeeded();
@@ -110,7 +113,8 @@ async fn a_capture_spares_a_drills_set_and_the_last_before_a_group_went_empty() 
     stop_in(&drill, "Import").await;
 
     capture.clone().id("full").cli().await.succeeded().says("an unfinished restore has chosen it");
-    lab.remove("secrets", "password").await;
+    // The group keeps kube-root-ca.crt, which does not count.
+    lab.remove("configmaps", "settings").await;
     capture.clone().id("emptied").cli().await.succeeded().says("stepback delete");
     assert_eq!(listed(&capture).await, ["emptied Whole", "full Whole!", "chosen Whole"]);
     let delete = |id: &str| capture.to("delete").option("set", id);
@@ -125,6 +129,8 @@ async fn a_capture_spares_a_drills_set_and_the_last_before_a_group_went_empty() 
     stop_in(&delete("chosen"), "SetWithdrawn").await;
     delete("chosen").job().await.succeeded();
     assert_eq!((listed(&capture).await.len(), tarballs().await.len()), (2, 6));
+
+    capture.clone().id("chosen").option("dry-run", "true").cli().await.planned();
 
     lab.upload("velero", &format!("lab/metadata/stepback/{}/shop/stray.json", lab.namespace), b"".into()).await;
     assert_eq!(capture.to("verify").cli().await.succeeded().says("stray.json").json["set"], "emptied");

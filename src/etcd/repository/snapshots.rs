@@ -35,6 +35,7 @@ pub struct Published {
     pub keys: Option<u64>,
     /// What the members gave just before it was taken.
     pub key_hash: Option<KeyHash>,
+    pub key_sample: Option<KeySample>,
     #[serde(default)]
     pub raft_term: u64,
     pub etcd_version: String,
@@ -57,6 +58,16 @@ pub struct KeyHash {
     pub revision: i64,
     pub compact_revision: i64,
     pub hash: u32,
+}
+
+/// Digests of the first keys that a database had at one revision.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct KeySample {
+    pub revision: i64,
+    /// Whether it had no other keys.
+    pub is_all: bool,
+    pub digests: Vec<String>,
 }
 
 impl std::fmt::Display for KeyHash {

@@ -12,8 +12,8 @@ use crate::etcd::member::{Answer, CALL_TIMEOUT, Trouble, within};
 use crate::etcd::repository::KeyHash;
 use crate::failure::{Reason, Result, some_of};
 
-/// A member reads its whole database for a hash.
-const HASH_TIMEOUT: Duration = Duration::from_secs(300);
+/// For a call that has a member go through its whole database.
+pub const SCAN_TIMEOUT: Duration = Duration::from_secs(300);
 /// Members also differ for a moment while a compaction reaches them, so only a lasting difference counts.
 const ATTEMPTS: usize = 3;
 const PAUSE: Duration = Duration::from_millis(500);
@@ -98,9 +98,9 @@ impl Member {
         let mut client = self.client.clone();
         // At the revision of a compaction etcd answers from a cache, if at all. "The latest" is always computed.
         let is_latest = revision_with_quorum(&mut client).await? <= revision;
-        let mut answer = within(HASH_TIMEOUT, client.hash_kv(if is_latest { 0 } else { revision })).await?;
+        let mut answer = within(SCAN_TIMEOUT, client.hash_kv(if is_latest { 0 } else { revision })).await?;
         if is_latest && answer.header().is_some_and(|header| header.revision() > revision) {
-            answer = within(HASH_TIMEOUT, client.hash_kv(revision)).await?;
+            answer = within(SCAN_TIMEOUT, client.hash_kv(revision)).await?;
         }
         let header = answer.header().ok_or(Trouble::Silent)?;
         Ok(KeyHash {
@@ -109,12 +109,6 @@ impl Member {
             compact_revision: answer.compact_version(),
             hash: answer.hash(),
         })
-    }
-
-    pub async fn count_keys(&self) -> Result<u64> {
-        let all = GetOptions::new().with_all_keys().with_count_only().with_serializable();
-        let counted = within(HASH_TIMEOUT, self.client.clone().get("", Some(all))).await;
-        Ok(counted.map_err(|trouble| trouble.failure(&self.pod))?.count() as u64)
     }
 }
 

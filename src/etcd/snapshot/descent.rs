@@ -5,6 +5,7 @@
 use itertools::Itertools;
 
 use super::agreement::Source;
+use super::sample::LiveKeys;
 use crate::etcd::member::Trouble;
 use crate::etcd::notes::Note;
 use crate::etcd::repository::{KeyHash, Published};
@@ -19,12 +20,18 @@ struct Live {
     raft_term: u64,
 }
 
-pub async fn lineage_of(source: &Source, history: &History<Published>, restores: &[Note]) -> Result<Lineage> {
+pub async fn lineage_of(
+    source: &Source,
+    keys: &LiveKeys,
+    history: &History<Published>,
+    restores: &[Note],
+) -> Result<Lineage> {
     let live = Live { hash: source.hash, raft_term: source.member.status.raft_term() };
     // Two clusters may write to one folder, so each lineage's newest is tried.
     let trusted = history.iter().filter(|(_, snapshot)| snapshot.suspicion.is_none());
     for (point, snapshot) in trusted.unique_by(|(point, _)| &point.lineage.origin) {
-        if may_continue(snapshot, live) && has_its_history(source, snapshot).await? {
+        let by_keys = || snapshot.key_sample.as_ref().is_none_or(|then| keys.may_descend_from(then));
+        if may_continue(snapshot, live) && has_its_history(source, snapshot).await?.unwrap_or_else(by_keys) {
             return Ok(point.lineage.clone());
         }
     }
@@ -41,21 +48,21 @@ fn may_continue(snapshot: &Published, live: Live) -> bool {
     })
 }
 
-/// Tells a replacement that has overtaken the old revision. After a compaction, that can no longer be asked.
-async fn has_its_history(source: &Source, snapshot: &Published) -> Result<bool> {
+/// Tells a replacement that has overtaken the old revision. `None` if the hashes cannot be compared.
+async fn has_its_history(source: &Source, snapshot: &Published) -> Result<Option<bool>> {
     let Source { member, hash: now, .. } = source;
     // The hash of a member that is in doubt proves nothing, and releases of etcd may hash differently.
     let is_comparable = source.suspicion.is_none() && snapshot.etcd_version == member.status.version();
     let Some(then) = snapshot.key_hash.filter(|then| is_comparable && then.compact_revision == now.compact_revision)
     else {
-        return Ok(true);
+        return Ok(None);
     };
     if then.revision == now.revision {
-        return Ok(then == *now);
+        return Ok(Some(then == *now));
     }
     match member.hash_at(then.revision).await {
-        Ok(again) => Ok(again.compact_revision != then.compact_revision || again == then),
-        Err(Trouble::Compacted) => Ok(true),
+        Ok(again) => Ok((again.compact_revision == then.compact_revision).then_some(again == then)),
+        Err(Trouble::Compacted) => Ok(None),
         Err(trouble) => Err(trouble.failure(&member.pod)),
     }
 }

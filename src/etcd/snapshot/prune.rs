@@ -4,9 +4,20 @@ use futures::future::try_join_all;
 
 use super::{Choices, OPERATION, Snapshot};
 use crate::engine::{Journal, Phase};
+use crate::etcd::Database;
+use crate::etcd::repository::Published;
 use crate::failure::Result;
-use crate::history::retention;
+use crate::history::{History, retention};
 use crate::k8s::{self, RecordStore};
+
+impl Database {
+    /// So that the id of a snapshot which is about to be deleted takes a new one.
+    pub(in crate::etcd) async fn forget_request_of(&self, history: &History<Published>, name: &str) -> Result<()> {
+        let Some((_, snapshot)) = history.get(name).filter(|(_, it)| !it.is_before_restore) else { return Ok(()) };
+        let request = self.request(OPERATION, snapshot.request_id.clone(), &());
+        k8s::forget_finished(&self.cluster, &self.namespace, &request).await
+    }
+}
 
 impl Snapshot {
     pub(super) async fn prune(&self, journal: &Journal<Choices>) -> Result<()> {
@@ -27,6 +38,7 @@ impl Snapshot {
         if expired != choices.expired.clone().unwrap_or_default() {
             journal.choose(|choices| choices.expired = Some(expired.clone())).await?;
         }
+        try_join_all(expired.iter().map(|name| database.forget_request_of(&history, name))).await?;
         snapshots.delete_all(expired.iter()).await?;
 
         // We have the Lease, so these are not running, and the next tick of a CronJob does not resume them.

@@ -8,6 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 
 use super::agreement::Member;
 use super::descent;
+use super::sample::LiveKeys;
 use crate::etcd::access::Target;
 use crate::etcd::datadir::Trailer;
 use crate::etcd::member::{CALL_TIMEOUT, within};
@@ -52,11 +53,11 @@ impl Database {
             tokio::try_join!(self.find_source(target), snapshots.history(), snapshots.notes())?;
         restores.extend(notes::on_target(&target.workload)?);
         let member = &source.member;
-        let (uploaded, keys, lineage) = tokio::try_join!(
-            self.stream(member, snapshots, name),
-            member.count_keys(),
-            descent::lineage_of(&source, &history, &restores),
-        )?;
+        let describe = async {
+            let keys = LiveKeys::of(member).await?;
+            descent::lineage_of(&source, &keys, &history, &restores).await.map(|lineage| (keys, lineage))
+        };
+        let (uploaded, (keys, lineage)) = tokio::try_join!(self.stream(member, snapshots, name), describe)?;
         Ok(Published {
             format: s3::Format,
             name: name.to_owned(),
@@ -64,7 +65,8 @@ impl Database {
             document: None,
             time: uploaded.time,
             revision: source.hash.revision,
-            keys: Some(keys),
+            keys: Some(keys.count),
+            key_sample: Some(keys.sample()),
             key_hash: Some(source.hash),
             raft_term: member.status.raft_term(),
             etcd_version: member.status.version().to_owned(),

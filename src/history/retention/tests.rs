@@ -61,10 +61,18 @@ fn a_drop_is_more_than_half_a_whole_group_or_a_pvcs_data() {
     };
     let bytes = |bytes| Contents { bytes, ..Contents::default() };
     let pvcs = |pvcs: &[(&str, &str, u64)]| {
-        let contents =
-            |volume: &str, bytes| VolumeContents { volume: volume.into(), is_recovered: volume == "filled", bytes };
+        let contents = |volume: &str, bytes| VolumeContents {
+            volume: volume.into(),
+            is_recovered: volume == "filled",
+            has_data: true,
+            bytes,
+        };
         let pvcs = pvcs.iter().map(|(name, volume, bytes)| (name.to_string(), contents(volume, Some(*bytes))));
         Contents { pvcs: pvcs.collect(), ..count(100) }
+    };
+    let uncopied = |mut set: Contents| {
+        set.pvcs.values_mut().for_each(|pvc| pvc.has_data = false);
+        set
     };
     let partial = |uid: &str| Contents { partly_recovered_into: Some(uid.into()), ..count(100) };
     for (earlier, later, expected) in [
@@ -73,6 +81,8 @@ fn a_drop_is_more_than_half_a_whole_group_or_a_pvcs_data() {
         (pvcs(&[("a", "pv", 100)]), pvcs(&[("a", "new", 100)]), true),
         (pvcs(&[("a", "pv", 100)]), pvcs(&[("a", "filled", 100)]), false),
         (pvcs(&[("a", "pv", 100)]), pvcs(&[]), true),
+        (pvcs(&[("a", "pv", 100)]), uncopied(pvcs(&[("a", "pv", 100)])), true),
+        (uncopied(pvcs(&[("a", "pv", 100)])), pvcs(&[("a", "new", 100)]), false),
         (count(100), partial("new"), true),
         (partial("new"), partial("new"), false),
         (partial("new"), partial("newer"), true),

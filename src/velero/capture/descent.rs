@@ -52,7 +52,9 @@ fn sets_of<'a>(sets: &'a [Manifest], lineage: &'a Lineage) -> impl Iterator<Item
 /// An application that is uninstalled and installed again keeps its Namespace, and starts on new volumes.
 fn has_lost_its_volumes(sets: &[Manifest], lineage: &Lineage, pvcs: &BTreeMap<String, VolumeContents>) -> bool {
     let replacements = |set: &Manifest| -> Vec<bool> {
-        pvcs.iter().filter_map(|(name, now)| Some(now.has_replaced(set.pvcs.get(name)?))).collect()
+        pvcs.iter()
+            .filter_map(|(name, now)| Some(now.has_replaced(set.pvcs.get(name).filter(|then| then.has_data)?)))
+            .collect()
     };
     let latest = sets_of(sets, lineage).map(replacements).find(|replaced| !replaced.is_empty());
     latest.is_some_and(|replaced| !replaced.contains(&false))
@@ -76,6 +78,7 @@ mod tests {
         let contents = |volume: &str| VolumeContents {
             volume: volume.into(),
             is_recovered: volume.starts_with("filled"),
+            has_data: volume != "uncopied",
             bytes: None,
         };
         volumes.iter().map(|(name, volume)| (name.to_string(), contents(volume))).collect()
@@ -125,6 +128,7 @@ mod tests {
         };
         assert_eq!(origin(&[&good], &[("a", "pv-a"), ("b", "new-b")], &[]), "old");
         assert_eq!(origin(&[&good], &[("c", "pv-c")], &[]), "old");
+        assert_eq!(origin(&[&set("uid", "old", &[("a", "uncopied")])], &[("a", "new-a")], &[]), "old");
         assert_ne!(origin(&[&good], &[("a", "new-a"), ("c", "pv-c")], &[]), "old");
         assert_ne!(origin(&[&without_pvcs, &good], &[("a", "new-a")], &recovered), "old");
         assert_eq!(origin(&[&emptied, &good], &[("a", "new-a")], &recovered), "emptied");

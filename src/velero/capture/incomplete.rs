@@ -5,15 +5,31 @@ use std::collections::BTreeMap;
 use super::volumes::Lack;
 use super::{Capture, Choices};
 use crate::failure::{Reason, Result, some_of};
+use crate::history::VolumeContents;
+
+impl Choices {
+    /// The PVCs that cannot be copied, and those that a Backup has failed to copy.
+    fn all_lacks(&self) -> impl Iterator<Item = (&String, &Lack)> {
+        let failed = self.lacks.iter().filter(|(index, _)| self.taken.contains_key(index)).flat_map(|(_, lacks)| lacks);
+        self.preview.volumes.uncopied.iter().chain(failed)
+    }
+
+    pub(super) fn pvcs(&self) -> BTreeMap<String, VolumeContents> {
+        let mut pvcs = self.preview.volumes.contents.clone();
+        for (name, _) in self.all_lacks() {
+            pvcs.entry(name.clone()).and_modify(|contents| contents.has_data = false);
+        }
+        pvcs
+    }
+}
 
 impl Capture {
     /// The PVCs whose data is not in the set, or is not going to be, without the document's consent. With the causes.
     pub(super) fn incomplete<'a>(&self, choices: &'a Choices) -> BTreeMap<&'a str, &'a str> {
-        let failed = choices.lacks.iter().filter(|(index, _)| choices.taken.contains_key(index)).flat_map(|(_, it)| it);
         let is_allowed = |group: &str| {
             self.protection.allow_empty_volumes || self.groups.iter().any(|it| it.name == group && it.allow_partial)
         };
-        let lacks = choices.preview.volumes.uncopied.iter().chain(failed).filter(|(_, lack)| !is_allowed(&lack.group));
+        let lacks = choices.all_lacks().filter(|(_, lack)| !is_allowed(&lack.group));
         lacks.map(|(pvc, lack)| (pvc.as_str(), lack.why.as_str())).collect()
     }
 

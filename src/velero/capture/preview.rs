@@ -115,10 +115,7 @@ impl Capture {
 
         // What a controller or the cluster makes again is no loss.
         let is_made_again = |id: &ObjectId, it: &Incarnation| {
-            it.has_controller
-                || comes_with_a_namespace(id)
-                || id.type_name == "endpoints"
-                || (id.type_name == "serviceaccounts" && id.own_name() == "default")
+            it.has_controller || is_in_every_namespace(id) || id.type_name == "endpoints"
         };
         let uncovered =
             live.iter().filter(|(id, it)| id.namespace().is_some() && !covered.contains(id) && !is_made_again(id, it));
@@ -129,6 +126,10 @@ impl Capture {
         preview.uncovered = uncovered.iter().take(MAX_NAMED).map(ToString::to_string).collect();
         Ok(preview)
     }
+}
+
+pub fn is_in_every_namespace(id: &ObjectId) -> bool {
+    comes_with_a_namespace(id) || (id.type_name == "serviceaccounts" && id.own_name() == "default")
 }
 
 /// Of a group that takes their type. Velero adds those of its pods, whatever their labels.

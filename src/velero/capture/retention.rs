@@ -78,8 +78,9 @@ impl Capture {
     async fn expire(&self, sets: &Sets, expired: &[Expired], choices: &Choices) -> Result<()> {
         let location = self.location(choices).await?;
         for Expired { id, backups } in expired {
-            sets.withdraw(id).await?;
             let owner = Request { id: id.clone(), ..self.request.clone() };
+            k8s::forget_finished(&self.velero.cluster, &self.velero.namespace, &owner).await?;
+            sets.withdraw(id).await?;
             try_join_all(backups.iter().map(|name| self.velero.delete_backup(location, name, &owner))).await?;
         }
         Ok(())

@@ -14,6 +14,7 @@ use kube::api::{DynamicObject, ListParams, ObjectMeta};
 use serde_json::{Value, json};
 
 use super::live::{Live, Selection};
+use super::preview::is_in_every_namespace;
 use super::volumes::{Lack, VolumeBackup};
 use super::{Capture, Choices};
 use crate::engine::Journal;
@@ -170,7 +171,9 @@ impl Capture {
                 inspected => inspected?,
             };
         let objects = held.iter().counts_by(|id| id.type_name.clone()).into_iter().collect();
-        let stored = StoredBackup { group: group.name.clone(), name: name.to_owned(), objects, files };
+        let standard_objects = held.iter().filter(|id| is_in_every_namespace(id)).count();
+        let stored =
+            StoredBackup { group: group.name.clone(), name: name.to_owned(), objects, standard_objects, files };
         let lacks = match subject {
             Subject::Volumes { planned, .. } => planned.lacks(&self.application.namespace, &data, &held),
             _ => BTreeMap::new(),

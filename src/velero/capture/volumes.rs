@@ -122,6 +122,7 @@ fn contents_of(pvc: &PersistentVolumeClaim) -> VolumeContents {
     VolumeContents {
         volume: pvc.spec.as_ref().and_then(|spec| spec.volume_name.clone()).unwrap_or_default(),
         is_recovered: pvc.annotations().get(HOLDS_DATA) == Some(&k8s::uid_of(pvc)),
+        has_data: true,
         bytes: None,
     }
 }
