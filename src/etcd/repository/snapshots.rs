@@ -35,6 +35,9 @@ pub struct Published {
     pub keys: Option<u64>,
     /// What the members gave just before it was taken.
     pub key_hash: Option<KeyHash>,
+    /// The members that gave this hash. Nothing is known of the others' data.
+    #[serde(default)]
+    pub agreeing_pods: Vec<String>,
     pub key_sample: Option<KeySample>,
     #[serde(default)]
     pub raft_term: u64,

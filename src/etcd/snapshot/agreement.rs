@@ -30,6 +30,8 @@ pub struct Member {
 pub struct Source {
     pub member: Member,
     pub hash: KeyHash,
+    /// The pods that gave this hash, its own among them.
+    pub agreeing: Vec<String>,
     /// Why its data may not be the cluster's.
     pub suspicion: Option<String>,
 }
@@ -86,8 +88,10 @@ impl Database {
                 let odd = some_of(&verdict.odd);
                 self.progress().note(format_args!("replace {odd}, whose data differs from the majority's: {hashes}"));
             }
+            let agreeing = votes.iter().map(|(pod, _)| pod.to_string()).filter(|pod| !verdict.odd.contains(pod));
+            let agreeing = agreeing.sorted().collect();
             let (member, hash) = hashed.swap_remove(verdict.source);
-            return Ok(Source { member, hash, suspicion: alarm.or(discord) });
+            return Ok(Source { member, hash, agreeing, suspicion: alarm.or(discord) });
         }
     }
 }

@@ -68,6 +68,7 @@ impl Database {
             keys: Some(keys.count),
             key_sample: Some(keys.sample()),
             key_hash: Some(source.hash),
+            agreeing_pods: source.agreeing.clone(),
             raft_term: member.status.raft_term(),
             etcd_version: member.status.version().to_owned(),
             size: uploaded.size,
