@@ -11,6 +11,8 @@ use std::collections::BTreeMap;
 use k8s_openapi::jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
+use crate::failure::{Reason, Result};
+
 /// A set or a snapshot.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RestorePoint {
@@ -39,6 +41,9 @@ pub struct Lineage {
     /// Whether someone has chosen this data, by restoring it into the target.
     #[serde(default)]
     pub is_restored: bool,
+    /// Whether there were backups of other data when it began.
+    #[serde(default)]
+    pub is_replacement: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,6 +88,9 @@ pub struct VolumeContents {
 pub struct Unreadable {
     pub path: String,
     pub problem: String,
+    /// Of its backup, where the file's name tells.
+    #[serde(skip)]
+    pub time: Option<Timestamp>,
 }
 
 /// The backups in one folder, newest first. `T` is their stored metadata.
@@ -115,6 +123,11 @@ impl Lineage {
         Self { origin, ..Self::default() }
     }
 
+    /// For data that no earlier backup is of.
+    pub fn begun(origin: String, has_earlier_backups: bool) -> Self {
+        Self { is_replacement: has_earlier_backups, ..Self::new(origin) }
+    }
+
     /// The lineage of a target into which a backup of this one has been restored.
     pub fn restored(&self) -> Self {
         Self { is_restored: true, ..self.clone() }
@@ -138,6 +151,20 @@ impl<T> History<T> {
 
     pub fn iter(&self) -> impl Iterator<Item = (&RestorePoint, &T)> {
         self.points.iter().zip(&self.metadata)
+    }
+
+    /// As [`lineage::newest`], but refused where a file that cannot be read may well change the answer.
+    pub fn newest(&self, time: Option<Timestamp>) -> Result<Option<&RestorePoint>> {
+        let Some(newest) = lineage::newest(&self.points, time)? else { return Ok(None) };
+        let has_hidden_rival = newest.lineage.is_replacement && !newest.lineage.is_restored;
+        let is_newer = |its: Timestamp| its > newest.time && time.is_none_or(|time| its <= time);
+        match self.unreadable.iter().find(|file| has_hidden_rival || file.time.is_some_and(is_newer)) {
+            Some(file) => Err(Reason::UnreadableData.refused(format!(
+                "{} cannot be read, and may be the backup that is meant; the newest of the others is {newest}",
+                file.path
+            ))),
+            None => Ok(Some(newest)),
+        }
     }
 
     /// What someone should know who has not named `chosen`, but asked for the newest at or before `time`.

@@ -36,7 +36,7 @@ pub fn lineages(backups: &[RestorePoint]) -> Vec<Vec<&RestorePoint>> {
 ///
 /// It is refused if other data was backed up before it, unless a restore has settled which data is meant. So is a
 /// backup of nothing, where an earlier one holds something.
-pub fn newest(backups: &[RestorePoint], time: Option<Timestamp>) -> Result<Option<&RestorePoint>> {
+pub(super) fn newest(backups: &[RestorePoint], time: Option<Timestamp>) -> Result<Option<&RestorePoint>> {
     let is_candidate = |backup: &&RestorePoint| {
         !matches!(backup.state, State::Suspect | State::BeforeRestore) && time.is_none_or(|time| backup.time <= time)
     };
@@ -61,6 +61,7 @@ pub fn newest(backups: &[RestorePoint], time: Option<Timestamp>) -> Result<Optio
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::history::{History, Lineage, Unreadable};
 
     fn at(hour: u8, origin: &str) -> RestorePoint {
         RestorePoint::example(&format!("2027-01-01T{hour:02}:00"), origin)
@@ -106,6 +107,20 @@ mod tests {
         assert_eq!(chosen(&[emptied.clone()], None), Ok(Some(2)));
         assert_eq!(chosen(&[emptied.clone(), at(3, "good")], Some(2)), Ok(Some(2)));
         assert_eq!(chosen(&[at(1, "good"), emptied], None), Err(Reason::SeveralLines));
+    }
+
+    #[test]
+    fn an_unreadable_file_stops_the_choice_only_where_it_may_be_the_one_meant() {
+        let is_refused = |backup: RestorePoint, hour: Option<u8>| {
+            let file = Unreadable { path: String::new(), problem: String::new(), time: hour.map(|it| at(it, "").time) };
+            History::new(vec![(backup, ())], vec![file]).newest(None).is_err()
+        };
+        let replacement = RestorePoint { lineage: Lineage::begun("new".into(), true), ..at(2, "") };
+        assert!(!is_refused(at(2, "good"), None));
+        assert!(!is_refused(at(2, "good"), Some(1)));
+        assert!(is_refused(at(2, "good"), Some(3)));
+        assert!(is_refused(replacement.clone(), None));
+        assert!(!is_refused(restored(replacement), None));
     }
 
     #[test]

@@ -30,7 +30,7 @@ impl Bucket {
         for (path, file) in read {
             match file {
                 Some(Ok(entry)) => index.entries.push((path, entry)),
-                Some(Err(problem)) => index.unreadable.push(Unreadable { path, problem }),
+                Some(Err(problem)) => index.unreadable.push(Unreadable { path, problem, time: None }),
                 None => {}
             }
         }

@@ -101,6 +101,17 @@ fn unknown(types: &[ResourceType], name: &str) -> Failure {
     Reason::UnknownType.refused(format!("'{name}' matches no type; the nearest is {nearest}"))
 }
 
+/// Where a type has its pod, or the template of its pods.
+pub fn pod_pointer(type_name: &str) -> Option<&'static str> {
+    match type_name {
+        PODS => Some(""),
+        "cronjobs.batch" => Some("/spec/jobTemplate/spec/template"),
+        "daemonsets.apps" | "deployments.apps" | "replicasets.apps" | "statefulsets.apps" => Some("/spec/template"),
+        JOBS | "replicationcontrollers" => Some("/spec/template"),
+        _ => None,
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::archive::ObjectId;
+use super::catalog::pod_pointer;
 use super::catalog::{CLAIMS, DEFINITIONS, JOBS, NAMESPACES, PODS};
 use super::hooks::REPLICAS_BEFORE;
 use super::labels::Labels;
@@ -49,6 +50,8 @@ pub struct Item {
     pub version: Box<str>,
     pub labels: Labels,
     pub owners: Box<[OwnerReference]>,
+    /// The PVCs that it mounts, or that its pods do.
+    pub pvcs: Box<[String]>,
     /// Of its [`content`].
     pub digest: u128,
     pub size: usize,
@@ -122,6 +125,7 @@ impl Item {
             version,
             labels,
             owners,
+            pvcs: pvcs_of(&id.type_name, &object.data),
             size,
             nature,
             is_applied,
@@ -153,6 +157,12 @@ fn is_applied(object: &DynamicObject) -> bool {
 /// What every namespace has, whatever is restored into it.
 pub fn comes_with_a_namespace(id: &ObjectId) -> bool {
     id.type_name == "configmaps" && ["kube-root-ca.crt", "openshift-service-ca.crt"].contains(&id.own_name())
+}
+
+fn pvcs_of(type_name: &str, content: &Value) -> Box<[String]> {
+    let pod = pod_pointer(type_name).and_then(|pointer| content.pointer(pointer));
+    let volumes = pod.and_then(|pod| pod["spec"]["volumes"].as_array()).into_iter().flatten();
+    volumes.filter_map(|volume| Some(volume["persistentVolumeClaim"]["claimName"].as_str()?.to_owned())).collect()
 }
 
 fn nature(id: &ObjectId, object: &DynamicObject) -> Nature {

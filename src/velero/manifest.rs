@@ -93,6 +93,10 @@ impl Manifest {
         Summary::new(message).fact("set", id).fact("objects", objects).fact("bytes", self.size())
     }
 
+    pub fn has_volume_files(&self) -> bool {
+        self.pvcs.values().any(|pvc| pvc.bytes.is_some())
+    }
+
     pub fn lineage(&self) -> Lineage {
         self.lineage.clone().unwrap_or_else(|| Lineage {
             restored_from: self.recovered_from.clone(),

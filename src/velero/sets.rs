@@ -7,10 +7,10 @@ use itertools::Itertools;
 use k8s_openapi::jiff::Timestamp;
 use serde::Serialize;
 
-use super::{Application, Manifest};
+use super::{Application, Manifest, stored};
 use crate::engine::Progress;
 use crate::failure::{Failure, Reason, Result, some_of};
-use crate::history::{History, lineage};
+use crate::history::History;
 use crate::s3::{self, Bucket, Index};
 use crate::{names, spec};
 
@@ -67,11 +67,17 @@ impl Sets {
         let list = async |stem| self.bucket.sizes(&format!("backups/{stem}")).await;
         let listed: Vec<_> = stream::iter(stems).map(list).buffer_unordered(s3::CONCURRENCY).try_collect().await?;
         let sizes: HashMap<String, u64> = listed.into_iter().flatten().collect();
+        let mut with_repository = Vec::new();
+        let with_files = index.entries.iter().map(|(_, set)| set).filter(|set| set.has_volume_files());
+        for namespace in with_files.map(|set| set.namespace.clone()).unique() {
+            with_repository.extend(stored::has_file_repository(&self.bucket, &namespace).await?.then_some(namespace));
+        }
         let has_its_files = |set: &Manifest| {
-            set.backups().all(|backup| {
-                let stored = |name| sizes.get(&format!("backups/{}/{name}", backup.name));
-                backup.files.iter().all(|file| stored(&file.name) == Some(&file.size))
-            })
+            (!set.has_volume_files() || with_repository.contains(&set.namespace))
+                && set.backups().all(|backup| {
+                    let stored = |name| sizes.get(&format!("backups/{}/{name}", backup.name));
+                    backup.files.iter().all(|file| stored(&file.name) == Some(&file.size))
+                })
         };
         Ok(history_of(index, has_its_files))
     }
@@ -110,7 +116,7 @@ impl Sets {
         }
         let history = self.manifests().await?;
         let newest = |time| {
-            let newest = lineage::newest(history.points(), time).map_err(|it| it.hint("Name one with --set."))?;
+            let newest = history.newest(time).map_err(|it| it.hint("Name one with --set."))?;
             newest.iter().flat_map(|it| history.cautions(it, time)).for_each(|caution| progress.note(caution));
             Ok::<_, Failure>(newest.and_then(|newest| history.iter().find(|(point, _)| *point == newest)))
         };

@@ -148,6 +148,12 @@ pub async fn metadata(bucket: &Bucket, backup: &str) -> Result<Option<DynamicObj
     bucket.get_json(&format!("{}{METADATA}", folder(backup))).await
 }
 
+/// Whether the bucket has the repository in which Velero keeps the files of a namespace's volumes.
+pub async fn has_file_repository(bucket: &Bucket, namespace: &str) -> Result<bool> {
+    let [kopia, restic] = [format!("kopia/{namespace}/kopia.repository"), format!("restic/{namespace}/config")];
+    Ok(bucket.head(&kopia).await?.is_some() || bucket.head(&restic).await?.is_some())
+}
+
 pub async fn backup_errors(bucket: &Bucket, name: &str) -> Result<Errors> {
     errors_in(bucket, &format!("backups/{name}/{name}-results.gz")).await
 }

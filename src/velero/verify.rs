@@ -12,6 +12,21 @@ pub struct Verify {
     pub progress: Progress,
 }
 
+impl Verify {
+    async fn check_volume_data(&self, set: &Manifest) -> Result<()> {
+        if set.has_volume_files() && !stored::has_file_repository(&self.sets.bucket, &set.namespace).await? {
+            let place = self.sets.bucket.url(&format!("kopia/{}/", set.namespace));
+            let gone =
+                Reason::SetDamaged.failed(format!("the files of the set's PVCs are gone: {place} has no repository"));
+            return Err(
+                gone.hint("Do not rely on this set. Check the bucket's lifecycle rules, and capture a new one.")
+            );
+        }
+        self.progress.note("only Velero can read the data of the set's PVCs; a drill with --into-namespace checks it");
+        Ok(())
+    }
+}
+
 impl Operation for Verify {
     type Choices = Manifest;
 
@@ -32,6 +47,12 @@ impl Operation for Verify {
             })
         });
         let mut steps: Vec<Step> = steps.collect();
+        if manifest.pvcs.values().any(|pvc| pvc.has_data) {
+            let summary = "see that Velero's repository of volume data is there";
+            steps.push(Step::new("VerifyVolumeData", summary, async || {
+                self.check_volume_data(&journal.choices()).await
+            }));
+        }
         if !manifest.incomplete.is_empty() && !self.allow_empty_volumes {
             let lacking = format!("the set lacks the data of the PVCs {}", some_of(&manifest.incomplete));
             let failure = Reason::BackupIncomplete.failed(lacking).hint("Its capture's report says why.");

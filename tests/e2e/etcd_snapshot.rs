@@ -194,7 +194,7 @@ async fn it_is_taken_from_the_majority_and_is_suspect_without_one_or_under_an_al
     };
     while_stopped(&etcd, async || corrupt(0, "balance-is-9000").await).await;
     assert_eq!(etcd.keys_of(0).await["state"], "balance-is-9000");
-    let report = keep_one.cli().await.succeeded().says("replace etcd-0,");
+    let report = keep_one.cli().await.succeeded().says("the data of etcd-0 differs");
     let good = text(&report.json["snapshot"]);
     let file = etcd.lab.download("etcd", &format!("{}/{good}", etcd.lab.namespace)).await;
     assert!(String::from_utf8_lossy(&file).contains("balance-is-1000"));

@@ -123,6 +123,11 @@ async fn an_application_that_is_installed_again_on_a_new_volume_does_not_displac
     assert_eq!(starts(&lab).await, 1);
     capture.clone().id("empty").cli().await.succeeded();
     capture.to("recover").cli().await.refused("SeveralLines").says("good of");
+
+    let repository = format!("{}/kopia/{}/kopia.repository", lab.prefix, lab.namespace);
+    lab.s3.delete_object().bucket("velero").key(repository).send().await.unwrap();
+    capture.to("verify").option("set", "good").cli().await.failed("SetDamaged");
+    assert_eq!(capture.to("list").cli().await.succeeded().json["sets"][1]["state"], "Damaged");
     lab.finish().await;
 }
 

@@ -7,7 +7,7 @@ use crate::engine::{Phase, Record};
 use crate::etcd::swap::{Choices, Source};
 use crate::etcd::{Database, restore};
 use crate::failure::{Reason, Result, some_of};
-use crate::history::{History, lineage};
+use crate::history::History;
 use crate::k8s;
 use crate::s3::Object;
 use crate::spec;
@@ -40,8 +40,9 @@ impl Database {
             Some(named) => snapshots.path_of(history, named),
             None => {
                 let time = asked.recovery_timestamp;
-                let newest = lineage::newest(history.points(), time)
-                    .map_err(|several| several.hint("Name one in spec.restore.snapshot."))?;
+                let newest = history
+                    .newest(time)
+                    .map_err(|several| several.hint("Name one with --snapshot, or in spec.restore.snapshot."))?;
                 let newest = newest.ok_or_else(|| {
                     let limit = time.map(|limit| format!(" at or before {limit}")).unwrap_or_default();
                     missing(format!("{} has no snapshot{limit} to choose", snapshots.bucket.url(&snapshots.folder)))

@@ -2,6 +2,8 @@
 
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::jiff::Timestamp;
+use k8s_openapi::jiff::civil::DateTime;
+use k8s_openapi::jiff::tz::TimeZone;
 use serde::{Deserialize, Serialize};
 
 use crate::etcd::datadir::REVISION_MARGIN;
@@ -12,6 +14,7 @@ use crate::s3::{self, Bucket, Format};
 
 /// Other tools' files may lie in the same folder, and none of theirs ends like this.
 const PUBLISHED: &str = ".stepback.json";
+const TIME_IN_NAME: &str = "%Y%m%dT%H%M%SZ";
 
 #[derive(Clone)]
 pub struct Snapshots {
@@ -116,17 +119,24 @@ fn metadata_path(name: &str) -> String {
     format!("{name}{PUBLISHED}")
 }
 
+fn time_in(path: &str) -> Option<Timestamp> {
+    let (time, _) = path.rsplit('/').next()?.split_once('-')?;
+    TimeZone::UTC.to_timestamp(DateTime::strptime(TIME_IN_NAME, time).ok()?).ok()
+}
+
 fn pin_path(name: &str) -> String {
     format!("{name}.stepback.pinned")
 }
 
 impl Snapshots {
     pub fn new_name(&self) -> String {
-        format!("{}{}-{}.db", self.folder, Timestamp::now().strftime("%Y%m%dT%H%M%SZ"), &names::random()[..8])
+        format!("{}{}-{}.db", self.folder, Timestamp::now().strftime(TIME_IN_NAME), &names::random()[..8])
     }
 
     pub async fn history(&self) -> Result<History<Published>> {
-        let s3::Index { sizes, entries, unreadable } = self.bucket.index::<Published>(&self.folder, PUBLISHED).await?;
+        let s3::Index { sizes, entries, mut unreadable } =
+            self.bucket.index::<Published>(&self.folder, PUBLISHED).await?;
+        unreadable.iter_mut().for_each(|file| file.time = time_in(&file.path));
         let located = |(path, snapshot): (String, Published)| {
             // Where it lies counts, not what it says, so that no file can have another one deleted.
             let name = path.strip_suffix(PUBLISHED).unwrap_or(&path).to_owned();

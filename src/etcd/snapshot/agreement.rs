@@ -86,7 +86,9 @@ impl Database {
             let discord = (!verdict.has_majority).then(|| format!("no majority of {voters} members agrees: {hashes}"));
             if verdict.has_majority && !verdict.odd.is_empty() {
                 let odd = some_of(&verdict.odd);
-                self.progress().note(format_args!("replace {odd}, whose data differs from the majority's: {hashes}"));
+                self.progress().note(format_args!(
+                    "the data of {odd} differs from the majority's, and is not in the snapshot: {hashes}"
+                ));
             }
             let agreeing = votes.iter().map(|(pod, _)| pod.to_string()).filter(|pod| !verdict.odd.contains(pod));
             let agreeing = agreeing.sorted().collect();

@@ -35,7 +35,8 @@ pub async fn lineage_of(
             return Ok(point.lineage.clone());
         }
     }
-    Ok(without_hashes(history, restores, live).unwrap_or_else(|| Lineage::new(names::random())))
+    let begun = || Lineage::begun(names::random(), !history.points().is_empty());
+    Ok(without_hashes(history, restores, live).unwrap_or_else(begun))
 }
 
 /// None of these goes back while a cluster keeps its data.

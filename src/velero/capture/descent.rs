@@ -23,10 +23,10 @@ pub fn descent(
 ) -> Descent {
     // The Namespace's last set remembers its lineage, should the records be lost.
     let previous = sets.iter().find(|set| set.namespace_uid == namespace_uid).map(Manifest::lineage);
-    let own = previous.unwrap_or_else(|| Lineage::new(namespace_uid.to_owned()));
+    let own = previous.unwrap_or_else(|| Lineage::begun(namespace_uid.to_owned(), !sets.is_empty()));
     let recovered = recoveries.iter().fold(own.clone(), after);
     let lineage = [recovered, own].into_iter().find(|lineage| !has_lost_its_volumes(sets, lineage, pvcs));
-    let lineage = lineage.unwrap_or_else(|| Lineage::new(names::random()));
+    let lineage = lineage.unwrap_or_else(|| Lineage::begun(names::random(), true));
     let inherited = sets_of(sets, &lineage).find(|set| set.namespace_uid != namespace_uid);
     Descent { is_partly_recovered: inherited.is_some_and(|set| !is_back(set, recoveries)), lineage }
 }

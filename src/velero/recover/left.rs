@@ -9,7 +9,7 @@ use crate::velero::archive::ObjectId;
 use crate::velero::catalog::{JOBS, PODS};
 use crate::velero::item::{Item, Nature};
 
-const REPLICA_SETS: &str = "replicasets.apps";
+pub const REPLICA_SETS: &str = "replicasets.apps";
 
 /// The object of Kubernetes' own controller that makes this one again. An operator may not, so it does not count.
 pub fn maker(item: &Item) -> Option<ObjectId> {

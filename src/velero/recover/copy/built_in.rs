@@ -5,11 +5,12 @@ use itertools::Itertools;
 use serde_json::Value;
 
 use super::{Copier, Why, metadata};
-use crate::velero::catalog::{JOBS, PODS};
+use crate::velero::catalog::pod_pointer;
 
 pub const SCHEDULED: Why = "it would run on the original's schedule";
 const EXPOSED: Why = "it would take a load balancer, an external IP or a node port";
 const HOST_PORT: Why = "its pods would take the original's host ports or DNS names";
+const SHARED_VOLUME: Why = "its pods would write to the original's files, on a node or a server";
 const ADDRESS: Why = "it has an address in the original namespace, or a setting that names it";
 const NAMES_NAMESPACE: Why = "it names the original namespace";
 const SUBJECTS: Why = "its subjects name the original namespace";
@@ -28,17 +29,6 @@ const EXTERNAL_FIELDS: [&str; 7] = [
     "loadBalancerSourceRanges",
 ];
 
-/// Where a type has its pod, or the template of its pods.
-pub fn pod_pointer(type_name: &str) -> Option<&'static str> {
-    match type_name {
-        PODS => Some(""),
-        "cronjobs.batch" => Some("/spec/jobTemplate/spec/template"),
-        "daemonsets.apps" | "deployments.apps" | "replicasets.apps" | "statefulsets.apps" => Some("/spec/template"),
-        JOBS | "replicationcontrollers" => Some("/spec/template"),
-        _ => None,
-    }
-}
-
 pub fn can_be_suspended(type_name: &str) -> bool {
     ["cronjobs.batch", "cronworkflows.argoproj.io", "scheduledbackups.postgresql.cnpg.io"].contains(&type_name)
 }
@@ -52,6 +42,7 @@ impl Copier {
         }
         if let Some(pod) = pod_pointer(type_name).and_then(|pointer| content.pointer_mut(pointer)) {
             note(HOST_PORT, free_host_ports(pod) | metadata::unpublish_template(pod));
+            note(SHARED_VOLUME, protect_inline_volumes(pod));
             note(ADDRESS, self.map_addresses(pod.get_mut("spec")));
             note(NAMES_NAMESPACE, any(containers(pod), |container| self.map_namespace_settings(container)));
         }
@@ -183,6 +174,18 @@ fn make_internal(spec: &mut Value) -> bool {
 fn free_host_ports(pod: &mut Value) -> bool {
     pod["spec"]["hostNetwork"] != true
         && any(containers(pod).flat_map(|container| values(container, "/ports")), |port| remove(port, "hostPort"))
+}
+
+/// A `hostPath`, `nfs` or like volume is the very one that the original's pods have, so the copy may only read it.
+fn protect_inline_volumes(pod: &mut Value) -> bool {
+    const OWN: [&str; 8] =
+        ["configMap", "downwardAPI", "emptyDir", "ephemeral", "image", "persistentVolumeClaim", "projected", "secret"];
+    let volumes = pod["spec"]["volumes"].as_array().into_iter().flatten();
+    let shared = volumes.filter(|volume| OWN.iter().all(|source| volume.get(source).is_none()));
+    let shared: Vec<Value> = shared.map(|volume| volume["name"].clone()).collect();
+    any(containers(pod).flat_map(|container| values(container, "/volumeMounts")), |mount| {
+        shared.contains(&mount["name"]) && std::mem::replace(&mut mount["readOnly"], true.into()) != true
+    })
 }
 
 fn containers(pod: &mut Value) -> impl Iterator<Item = &mut Value> {

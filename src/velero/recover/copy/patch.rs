@@ -3,8 +3,8 @@
 use kube::api::DynamicObject;
 use serde_json::{Value, json};
 
-use super::built_in::pod_pointer;
 use super::helm;
+use crate::velero::catalog::pod_pointer;
 use crate::velero::item::{Patch, merge_patch};
 
 /// All the patches of a Restore share one ConfigMap, of at most 1 MiB.

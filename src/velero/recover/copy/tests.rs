@@ -65,6 +65,11 @@ const CHANGED: &[(&str, &str, &str)] = &[
         "data: {a: 'host=db.shop-drill port=1, db.shop-drill,db-0.db.shop-drill', b: 'db.shop.example.com my-db.shop db.shop-2 web.shop',
            c: 'kubectl -n shop-drill get; kubectl -n shop-2 get', d: 'namespace: shop-drill', WATCH_NAMESPACE: shop-drill, TITLE: shop}",
     ),
+    (
+        "pods",
+        "spec: {volumes: [{name: a, nfs: {}}, {name: b, emptyDir: {}}], containers: [{volumeMounts: [{name: a}, {name: b}]}]}",
+        "spec: {volumes: [{name: a, nfs: {}}, {name: b, emptyDir: {}}], containers: [{volumeMounts: [{name: a, readOnly: true}, {name: b}]}]}",
+    ),
     ("configmaps", "binaryData: {a: ZGIuc2hvcC5zdmM=}", "binaryData: {a: ZGIuc2hvcC1kcmlsbC5zdmM=}"),
     (
         "pods",

@@ -92,7 +92,16 @@ impl CheckedSet {
                 left::makers(pod)
                     .any(|maker| self.steps[..index].iter().flat_map(|step| &step.objects).any(|item| item.id == maker))
             };
-            step.objects.iter().filter(is_filler).any(|pod| !has_rival(pod))
+            // Any other pod that mounts it would start before it is filled. A ReplicaSet stands for its Deployment.
+            let is_shared = |pod: &Item| {
+                let so_far = self.steps[..=index].iter().flat_map(|step| step.objects.iter().chain(&step.left));
+                let mut users = so_far.filter(|item| item.pvcs.iter().any(|pvc| pvc == wanted.name()));
+                users.any(|user| {
+                    let is_its_own = user.id == pod.id || left::makers(pod).any(|maker| maker == user.id);
+                    !is_its_own && user.id.type_name != left::REPLICA_SETS
+                })
+            };
+            step.objects.iter().filter(is_filler).any(|pod| !has_rival(pod) && !is_shared(pod))
         })
     }
 
