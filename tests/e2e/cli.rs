@@ -70,8 +70,8 @@ fn bad_input_is_refused_with_its_cause_and_the_next_step() {
 fn a_document_past_a_limit_is_refused_within_little_memory_and_time() {
     let refused = |text: String, cause| assert_refused("validate -f -", text.as_bytes(), cause);
     let aliases = |anchored: String| format!("a: &a {anchored}\nb: [{}]", "*a,".repeat(100_000));
-    refused("[".repeat(1 << 20), "recursion limit");
-    refused("- ".repeat(1 << 19), "recursion limit");
+    refused("[".repeat(1 << 20), "128 levels of nesting");
+    refused("- ".repeat(1 << 19), "128 levels of nesting");
     refused(aliases(format!("[{}]", "{x: 1},".repeat(50_000))), "200,000 values");
     refused(aliases("x".repeat(500_000)), "4 MiB");
     refused(vrg(&format!("captureOrder: [{}]", "{name: a},".repeat(50_000))), "the limit is 200");

@@ -16,6 +16,8 @@ use crate::failure::{Reason, Result, some_of};
 pub const SCAN_TIMEOUT: Duration = Duration::from_secs(300);
 /// Members also differ for a moment while a compaction reaches them, so only a lasting difference counts.
 const ATTEMPTS: usize = 3;
+/// For as long as compactions keep the hashes from being compared at all.
+const ATTEMPTS_AMID_COMPACTIONS: usize = 20;
 const PAUSE: Duration = Duration::from_millis(500);
 
 /// A member that has answered a read with quorum, and so has every write that was acknowledged before it.
@@ -74,15 +76,20 @@ impl Database {
             let voters = voters(&members[0]).await?.min(target.configs.len());
             let alarm = members.iter().flat_map(|it| it.status.errors()).find(|error| error.contains("CORRUPT"));
             let alarm = alarm.map(|alarm| format!("etcd has raised an alarm ({})", alarm.trim()));
+            let asked = members.iter().map(|member| member.pod.clone()).collect_vec();
             let mut hashed = hash_all(members).await?;
             let votes = hashed.iter().map(|(member, hash)| (member.pod.as_str(), *hash)).collect_vec();
             let verdict = judge(&votes, voters);
-            if attempt < ATTEMPTS && alarm.is_none() && !(verdict.has_majority && verdict.odd.is_empty()) {
+            let silent = asked.iter().filter(|pod| votes.iter().all(|(voter, _)| voter != pod)).collect_vec();
+            let is_comparable = silent.is_empty() && votes.iter().map(|(_, hash)| hash.compact_revision).all_equal();
+            let attempts = if is_comparable || verdict.has_majority { ATTEMPTS } else { ATTEMPTS_AMID_COMPACTIONS };
+            if attempt < attempts && alarm.is_none() && !(verdict.has_majority && verdict.odd.is_empty()) {
                 attempt += 1;
                 tokio::time::sleep(PAUSE).await;
                 continue;
             }
-            let hashes = some_of(votes.iter().map(|(pod, hash)| format!("{pod} has {hash}")));
+            let hashes = votes.iter().map(|(pod, hash)| format!("{pod} has {hash}"));
+            let hashes = some_of(hashes.chain(silent.iter().map(|pod| format!("{pod} gave no hash"))));
             let discord = (!verdict.has_majority).then(|| format!("no majority of {voters} members agrees: {hashes}"));
             if verdict.has_majority && !verdict.odd.is_empty() {
                 let odd = some_of(&verdict.odd);

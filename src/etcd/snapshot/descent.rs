@@ -36,7 +36,8 @@ pub async fn lineage_of(
         }
     }
     let begun = || Lineage::begun(names::random(), !history.points().is_empty());
-    Ok(without_hashes(history, restores, live).unwrap_or_else(begun))
+    let has_its_keys = |snapshot: &Published| snapshot.key_sample.as_ref().is_some_and(|then| keys.descend_from(then));
+    Ok(without_hashes(history, restores, live, has_its_keys).unwrap_or_else(begun))
 }
 
 /// None of these goes back while a cluster keeps its data.
@@ -69,7 +70,12 @@ async fn has_its_history(source: &Source, snapshot: &Published) -> Result<Option
 }
 
 /// For the first snapshot after a restore, a rollback, or an upgrade from the first release.
-fn without_hashes(history: &History<Published>, restores: &[Note], live: Live) -> Option<Lineage> {
+fn without_hashes(
+    history: &History<Published>,
+    restores: &[Note],
+    live: Live,
+    has_its_keys: impl Fn(&Published) -> bool,
+) -> Option<Lineage> {
     let has_started_it = |note: &&Note| {
         // Notes of the first release have no cluster id. Their revision is far above any replacement's.
         let is_its = note.cluster_id.map_or(note.origin.is_some(), |id| id == live.hash.cluster_id);
@@ -81,7 +87,9 @@ fn without_hashes(history: &History<Published>, restores: &[Note], live: Live) -
     };
     if note.rolled_back {
         let saved = |(_, it): &(_, &Published)| it.is_before_restore && it.request_id == note.request_id;
-        return history.iter().find(saved).map(|(point, _)| point.lineage.clone());
+        // Nothing was saved of a cluster that had no quorum.
+        let by_keys = || history.iter().find(|(_, snapshot)| has_its_keys(snapshot));
+        return history.iter().find(saved).or_else(by_keys).map(|(point, _)| point.lineage.clone());
     }
     // Another tool's snapshot begins a lineage of its own.
     let origin = note.origin.clone().unwrap_or_else(names::random);
@@ -114,7 +122,8 @@ mod tests {
 
     fn origin(snapshots: &[Published], restores: &[Note], live: Live) -> Option<(String, bool)> {
         let points = snapshots.iter().map(|it| (it.point(Some(it.size), false), it.clone())).collect();
-        without_hashes(&History::new(points, Vec::new()), restores, live).map(|it| (it.origin, it.is_restored))
+        without_hashes(&History::new(points, Vec::new()), restores, live, |it| it.lineage.origin == "same keys")
+            .map(|it| (it.origin, it.is_restored))
     }
 
     fn restore() -> Note {
@@ -157,6 +166,10 @@ mod tests {
         let after = live(2, REVISION_MARGIN);
         assert_eq!(origin(&[snapshot("good"), saved], &notes, after), Some(("before".into(), false)));
         assert_eq!(origin(&[snapshot("good")], &notes, after), None);
+        assert_eq!(
+            origin(&[snapshot("good"), snapshot("same keys")], &notes, after),
+            Some(("same keys".into(), false))
+        );
     }
 
     #[test]

@@ -36,6 +36,11 @@ impl LiveKeys {
         KeySample { revision: self.revision, is_all: self.count == self.first.len() as u64, digests }
     }
 
+    /// Whether a key shows that they come of the database that gave `then`, and none speaks against it.
+    pub fn descend_from(&self, then: &KeySample) -> bool {
+        self.may_descend_from(then) && self.first.iter().any(|(digest, _)| then.digests.contains(digest))
+    }
+
     /// Whether these keys can have come of the database that gave `then`.
     pub fn may_descend_from(&self, then: &KeySample) -> bool {
         let old = self.first.iter().filter(|(_, created)| *created <= then.revision);
@@ -61,6 +66,7 @@ mod tests {
         };
         let whole = live("bd").sample();
         let part = KeySample { is_all: false, ..whole.clone() };
+        assert!(live("Ad").descend_from(&whole) && !live("ABC").descend_from(&whole));
         for (now, after_whole, after_part) in [
             ("bd", true, true),
             ("AdE", true, true),
