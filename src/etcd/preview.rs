@@ -10,7 +10,7 @@ use super::datadir::{self, Census, Changes};
 use super::member::{Answer, CALL_TIMEOUT, within};
 use super::survey::Survey;
 use crate::engine::Summary;
-use crate::failure::{Failure, Reason, Result};
+use crate::failure::{Failure, Reason, Result, some_of};
 use crate::s3::{Bucket, Object};
 
 pub struct Preview {
@@ -46,10 +46,21 @@ impl Preview {
     }
 
     pub async fn compare(&mut self, database: &Database, survey: &Survey) -> Result<()> {
-        let answers = survey.0.iter().filter_map(|visit| visit.answer.as_ref().ok());
+        let members = survey.0.iter().filter_map(|visit| {
+            let (client, status) = visit.answer.as_ref().ok()?;
+            let header = status.header()?;
+            Some(((&visit.pod, client), (header.cluster_id(), header.revision())))
+        });
+        let (members, positions): (Vec<_>, Vec<_>) = members.unzip();
+        let (source, apart) = largest_cluster(&positions);
+        if !apart.is_empty() {
+            let pods = some_of(apart.into_iter().map(|index| members[index].0));
+            database.progress().note(format_args!(
+                "the keys of {pods} are of another cluster and are not counted; the old volumes would be kept"
+            ));
+        }
         let mut file = tempfile::tempfile().map_err(no_room)?;
-        let newest = answers.max_by_key(|(_, status)| status.header().map(|header| header.revision()));
-        if let Some((client, _)) = newest
+        if let Some((_, client)) = source.map(|index| members[index])
             && let Ok(written) = copy(client.clone(), &mut file).await
         {
             written.map_err(no_room)?;
@@ -84,6 +95,14 @@ impl Preview {
     }
 }
 
+/// Of members with these cluster ids and revisions: the most advanced one of the largest cluster, and those outside it.
+fn largest_cluster(members: &[(u64, i64)]) -> (Option<usize>, Vec<usize>) {
+    let size = |cluster: u64| members.iter().filter(|(id, _)| *id == cluster).count();
+    let source = (0..members.len()).max_by_key(|&index| (size(members[index].0), members[index].1));
+    let is_apart = |index: &usize| source.is_some_and(|source| members[source].0 != members[*index].0);
+    (source, (0..members.len()).filter(is_apart).collect())
+}
+
 async fn copy(mut client: etcd_client::Client, file: &mut File) -> Answer<std::io::Result<()>> {
     let mut messages = within(CALL_TIMEOUT, client.snapshot()).await?;
     while let Some(message) = within(6 * CALL_TIMEOUT, messages.message()).await? {
@@ -92,4 +111,17 @@ async fn copy(mut client: etcd_client::Client, file: &mut File) -> Answer<std::i
         }
     }
     Ok(Ok(()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn keys_are_counted_against_the_largest_cluster_even_if_a_lone_member_is_ahead() {
+        assert_eq!(largest_cluster(&[]), (None, vec![]));
+        assert_eq!(largest_cluster(&[(1, 5), (1, 6), (1, 4)]), (Some(1), vec![]));
+        assert_eq!(largest_cluster(&[(1, 6), (1, 5), (2, 12)]), (Some(0), vec![2]));
+        assert_eq!(largest_cluster(&[(2, 12), (1, 5)]), (Some(0), vec![1]));
+    }
 }
