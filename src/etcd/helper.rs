@@ -39,7 +39,7 @@ pub(super) enum Action {
     /// Checks the directory that KubeStash wrote.
     Examine,
     /// Looks through a whole volume for what has not been saved.
-    Inspect { saved_revision: Option<i64> },
+    Inspect {},
     /// Does nothing, so that [`Probe`]s can be run beside it. Their output, unlike a container's, is never logged.
     Stay,
 }
@@ -118,7 +118,7 @@ async fn perform(Task { action, order }: Task, progress: &Progress) -> Result<Va
             json!(tokio::task::spawn_blocking(receive).await.map_err(crashed)??)
         }
         Action::Examine => json!(datadir::examine(&order.paths, volume, &order.token, &order.peers, &order.logins)?),
-        Action::Inspect { saved_revision } => json!(datadir::unsaved(volume, &order.paths, saved_revision)?),
+        Action::Inspect {} => json!(datadir::unsaved(volume, &order.paths)?),
         Action::Stay => std::future::pending().await,
     })
 }

@@ -135,7 +135,7 @@ impl Restore {
         }
         if !layout.retired.is_empty() {
             let pvcs = some_of(layout.retired.iter().map(|member| &member.claim));
-            progress.note(format_args!("the leftover PVCs {pvcs} are retired: their volumes count as old volumes"));
+            progress.note(format_args!("the leftover PVCs {pvcs} are retired: their volumes are kept as old volumes"));
         }
     }
 }

@@ -132,16 +132,6 @@ pub fn applied_index(db: &Db) -> io::Result<Option<u64>> {
     Ok(index.filter(|_| is_sound).map(|index| u64::from_be_bytes(*index)))
 }
 
-/// The revision of the last change that the database still holds.
-pub fn last_revision(db: &Db) -> io::Result<i64> {
-    let mut visited = db.no_visits();
-    let mut last = 0;
-    if let Some(keys) = db.buckets(&mut visited)?.get(&b"key"[..]) {
-        db.walk(keys, &mut visited, &mut |key, _| revision_of(key).map(|revision| last = revision.max(last)))?;
-    }
-    Ok(last)
-}
-
 fn is_marked_corrupt(alarms: &Rows) -> bool {
     alarms.keys().any(|alarm| Alarm::decode(&alarm[..]).is_ok_and(|alarm| alarm.kind == CORRUPT))
 }

@@ -40,6 +40,10 @@ impl Swap<'_> {
     async fn inspect(&self, index: usize, volume: &Volume) -> Result<Option<String>> {
         let limit = PATIENCE.min(self.database.settings.timeout / 2);
         let choices = self.choices();
+        let named = |why: &str| Some(format!("{} ({}) {why}", choices.layout.member(volume.member).claim, volume.name));
+        if !self.has_saved_keys(volume) {
+            return Ok(named("was not shown to have the saved data: its member was stopped, retired or differed"));
+        }
         let helper = self.helper(&choices.owner, INSPECT, index);
         let why = match timeout(limit, self.run_inspector(&helper, volume)).await {
             Ok(Ok(None)) => return Ok(None),
@@ -50,7 +54,16 @@ impl Swap<'_> {
             Ok(Err(failure)) => format!("could not be inspected: {}", failure.message),
             Err(_) => format!("could not be mounted and inspected in {limit:.0?}"),
         };
-        Ok(Some(format!("{} ({}) {why}", choices.layout.member(volume.member).claim, volume.name)))
+        Ok(named(&why))
+    }
+
+    /// Only a live member can show that. Neither a revision nor a cluster id on a volume tells one history from another.
+    fn has_saved_keys(&self, volume: &Volume) -> bool {
+        let choices = self.choices();
+        let pod = &choices.layout.member(volume.member).contact.pod;
+        // If its PVC was replaced in the middle of the restore, nobody knows from which volume it answered.
+        let has_one_volume = choices.done.outgoing.iter().filter(|other| other.member == volume.member).count() == 1;
+        has_one_volume && choices.done.save.as_ref().is_some_and(|save| save.agreeing_pods.contains(pod))
     }
 
     async fn run_inspector(&self, helper: &Helper<'_>, volume: &Volume) -> Result<Option<String>> {
@@ -64,9 +77,7 @@ impl Swap<'_> {
         let setup =
             Setup { sub_path: None, ..self.setup(&target.workload, volume.member, &helper.name, Placement::Anywhere) };
         let paths = member.paths.under(member.sub_path.as_deref().unwrap_or_default().as_ref());
-        let saved = choices.done.save.as_ref().and_then(|save| save.revision);
-        let action = Action::Inspect { saved_revision: saved.filter(|_| !choices.was_running(volume.member)) };
-        helper.start(&setup, &Task { action, order: Order { paths, ..Order::default() } }).await?;
+        helper.start(&setup, &Task { action: Action::Inspect {}, order: Order { paths, ..Order::default() } }).await?;
         helper.await_start(&format!("the old volume {}", volume.name)).await?;
         helper.result().await
     }

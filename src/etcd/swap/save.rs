@@ -19,11 +19,15 @@ const ATTEMPTS: usize = 6;
 /// For work in the store that a rollback or an undo can do without.
 pub const STORE_PATIENCE: Duration = Duration::from_secs(10);
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Save {
     pub name: String,
     /// Set once the snapshot is published.
     pub revision: Option<i64>,
+    /// The members that were shown to have the data that it holds.
+    #[serde(default)]
+    pub agreeing_pods: Vec<String>,
 }
 
 impl Swap<'_> {
@@ -68,7 +72,7 @@ impl Swap<'_> {
     async fn save(&self) -> Result<()> {
         let database = self.database;
         let mut save = self.choices().done.save.clone();
-        if let Some(Save { name, revision: revision @ None }) = &mut save {
+        if let Some(Save { name, revision: revision @ None, .. }) = &mut save {
             // An earlier attempt may have got as far as publishing it.
             if let Some(published) = database.s3_repository().await?.get(name).await? {
                 *revision = Some(published.revision);
@@ -77,21 +81,21 @@ impl Swap<'_> {
         }
         let unfinished = match save {
             Some(Save { revision: Some(revision), .. }) if self.has_stayed_at(revision).await? => return Ok(()),
-            Some(Save { name, revision: None }) => Some(name),
+            Some(Save { name, revision: None, .. }) => Some(name),
             _ => None,
         };
 
         let (target, snapshots) = tokio::try_join!(self.target(), database.s3_repository())?;
         database.refuse_velero_prefix(&snapshots).await?;
         let name = unfinished.unwrap_or_else(|| snapshots.new_name());
-        self.record(|done| done.save = Some(Save { name: name.clone(), revision: None })).await?;
+        self.record(|done| done.save = Some(Save { name: name.clone(), ..Save::default() })).await?;
         let saved = database.save_live_data(&snapshots, &target, &name, &self.choices().owner.id).await?;
         self.record_saved(saved).await
     }
 
-    async fn record_saved(&self, Published { name, revision, suspicion, .. }: Published) -> Result<()> {
+    async fn record_saved(&self, Published { name, revision, agreeing_pods, suspicion, .. }: Published) -> Result<()> {
         self.record(|done| {
-            done.save = Some(Save { name, revision: Some(revision) });
+            done.save = Some(Save { name, revision: Some(revision), agreeing_pods });
             done.unsaved = suspicion.map(|why| format!("the saved snapshot is suspect: {why}"));
         })
         .await
@@ -117,7 +121,7 @@ impl Swap<'_> {
 
     /// Removes what a save that was cut short has uploaded. A published snapshot stays.
     pub(super) async fn discard_unfinished_save(&self) {
-        let Some(Save { name, revision: None }) = &self.choices().done.save else { return };
+        let Some(Save { name, revision: None, .. }) = &self.choices().done.save else { return };
         let discard = async {
             let snapshots = self.database.s3_repository().await?;
             snapshots.bucket.abort_uploads(name).await;

@@ -1,11 +1,13 @@
 //! A restore destroys nothing that it has not saved.
 
+use std::os::unix::fs::DirBuilderExt;
+
 use serde_json::{Value, json};
 
 use crate::lab::etcd::{Etcd, Setup};
 use crate::lab::kills::stop_in;
 use crate::lab::proxy::{Fault, Proxy};
-use crate::lab::{name, text};
+use crate::lab::{eventually, name, text};
 
 fn volumes(setup: &Setup) -> Value {
     setup.claims.values().map(|(volume, _)| volume.clone()).collect()
@@ -15,6 +17,8 @@ fn volumes(setup: &Setup) -> Value {
 async fn the_replaced_keys_can_be_had_back_with_the_writes_of_a_pause() {
     let etcd = Etcd::start("saved", "config-map", 1).await;
     let (good, _) = etcd.snapshot_and_damage().await;
+    // As on any ext4 volume, and closed to etcd's user.
+    std::fs::DirBuilder::new().mode(0o700).create(etcd.folder("data-etcd-0").await.join("lost+found")).unwrap();
     let restore = etcd.restore("back", "");
     stop_in(&restore, "EtcdRestorePetSetDeleted").await;
     etcd.put("late", "while the restore stood still").await;
@@ -29,6 +33,30 @@ async fn the_replaced_keys_can_be_had_back_with_the_writes_of_a_pause() {
     assert_eq!(newest.json["snapshot"], report.json["snapshot"]);
     etcd.restore("forth", &format!("snapshot: {saved}")).cli().await.succeeded();
     etcd.assert_holds(&replaced).await;
+    etcd.lab.finish().await;
+}
+
+#[tokio::test]
+async fn a_member_that_differs_from_the_saved_majority_keeps_the_volumes() {
+    let etcd = Etcd::start("odd-one", "guide", 3).await;
+    let lab = &etcd.lab;
+    let (good, _) = etcd.snapshot_and_damage().await;
+    etcd.put("state", "balance-is-1000").await;
+    lab.patch("statefulsets", "etcd", json!({"spec": {"replicas": 0}})).await;
+    eventually("the members to stop", async || etcd.pod_uids().await.is_empty().then_some(())).await;
+    let db = etcd.folder("etcd-data-etcd-1").await.join("member/snap/db");
+    let balance = regex::bytes::Regex::new("balance-is-1000").unwrap();
+    std::fs::write(&db, balance.replace_all(&std::fs::read(&db).unwrap(), b"balance-is-9000")).unwrap();
+    lab.patch("statefulsets", "etcd", json!({"spec": {"replicas": 3}})).await;
+    etcd.await_ready().await;
+    let before = etcd.setup().await;
+
+    let odd = &before.claims["etcd-data-etcd-1"].0;
+    let why = format!("`: etcd-data-etcd-1 ({odd}) was not shown to have the saved data");
+    let report = etcd.restore("back", "").cli().await.succeeded().says(&why);
+    assert!(report.json["savedSnapshot"].is_string());
+    etcd.assert_holds(&good).await;
+    etcd.assert_tidy(&volumes(&before)).await;
     etcd.lab.finish().await;
 }
 

@@ -41,10 +41,11 @@ async fn a_leftover_pvc_is_retired_with_the_other_old_volumes_and_comes_back_wit
     assert_eq!(etcd.setup().await, before);
     etcd.assert_holds(&damaged).await;
 
-    let report = etcd.restore("second", "").cli().await.succeeded();
+    let report = etcd.restore("second", "").cli().await.succeeded().says("not shown to have the saved data");
+    assert_eq!(report.json["keptVolumes"].as_array().unwrap().len(), 2);
     assert_eq!(report.json["retiredMembers"], json!(["etcd-1"]));
     assert_eq!(etcd.lab.names("persistentvolumeclaims").await, ["data-etcd-0"]);
     etcd.assert_holds(&good).await;
-    etcd.assert_tidy(&Value::Null).await;
+    etcd.assert_tidy(&report.json["keptVolumes"]).await;
     etcd.lab.finish().await;
 }
