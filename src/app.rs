@@ -10,13 +10,12 @@ mod options;
 mod queries;
 mod report;
 mod session;
+mod signals;
 
 use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::CommandFactory;
-use futures::FutureExt;
-use tokio::signal::unix::{SignalKind, signal};
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
@@ -24,9 +23,7 @@ use tracing_subscriber::prelude::*;
 use self::options::{Format, Options};
 use self::report::Report;
 use self::session::Session;
-use crate::engine::Stop;
 use crate::etcd::helper::{self, Probe};
-use crate::failure::Reason;
 
 pub fn main() -> anyhow::Result<ExitCode> {
     let runtime = tokio::runtime::Runtime::new().context("starting the runtime")?;
@@ -41,7 +38,7 @@ async fn run() -> anyhow::Result<ExitCode> {
     if arguments.get(1).is_some_and(|first| first == helper::COMMAND) {
         start_logging(LevelFilter::WARN, Format::Text);
         let probe = Probe::ALL.into_iter().find(|(word, _)| arguments.get(2).is_some_and(|second| second == word));
-        let stop = stop_signal(None)?;
+        let stop = signals::stop(None)?;
         tokio::select! {
             result = helper::main(probe.map(|(_, probe)| probe)) => result?,
             _ = stop => return Ok(ExitCode::from(report::INTERRUPTED)),
@@ -57,7 +54,7 @@ async fn run() -> anyhow::Result<ExitCode> {
         Ok((options, ignored)) => {
             start_logging(options.log.unwrap_or(LevelFilter::INFO), options.log_format);
             ignored.iter().for_each(|name| tracing::warn!("{name} is not an option, and is ignored"));
-            let session = Session::new(stop_signal(options.timeout)?, options);
+            let session = Session::new(signals::stop(options.timeout)?, options);
             (run_and_announce(&session).await, session.options.output, session.options.outputs)
         }
         Err(invalid) => {
@@ -65,8 +62,11 @@ async fn run() -> anyhow::Result<ExitCode> {
         }
     };
     announce::leave_files(&report, outputs.as_deref());
-    report.print(output).context("writing the report")?;
-    Ok(ExitCode::from(report.exit_code()))
+    match (report.print(output), report.exit_code()) {
+        (Err(error), 0) => Err(error).context("writing the report"),
+        // The terminal may have closed, and the code must still say why the run has ended.
+        (_, code) => Ok(ExitCode::from(code)),
+    }
 }
 
 async fn run_and_announce(session: &Session) -> Report {
@@ -85,37 +85,8 @@ async fn run_and_announce(session: &Session) -> Report {
 /// Only our own lines: libraries log whole requests and answers, which hold secrets.
 fn start_logging(level: LevelFilter, format: Format) {
     let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
+    // A write that fails, as to a closed terminal, would be reported on stderr too, and that panics.
+    let layer = layer.log_internal_errors(false);
     let layer = if format == Format::Json { layer.json().flatten_event(true).boxed() } else { layer.boxed() };
     tracing_subscriber::registry().with(layer).with(Targets::new().with_target("stepback", level)).init();
-}
-
-/// The handlers are set at once, because the first process of a container ignores signals that it has none for.
-fn stop_signal(limit: Option<std::time::Duration>) -> anyhow::Result<Stop> {
-    let mut terminate = signal(SignalKind::terminate()).context("handling SIGTERM")?;
-    let mut interrupt = signal(SignalKind::interrupt()).context("handling SIGINT")?;
-    end_at_the_latest_after_a_signal()?;
-    let deadline = tokio::time::sleep(limit.unwrap_or(std::time::Duration::MAX));
-    let stop = async move {
-        tokio::select! {
-            _ = terminate.recv() => Reason::Terminated.interrupted("stopped by SIGTERM"),
-            _ = interrupt.recv() => Reason::Terminated.interrupted("stopped by SIGINT"),
-            () = deadline => Reason::TimedOut.interrupted(format!("the run's {:?} are up", limit.unwrap_or_default())),
-        }
-    };
-    Ok(stop.boxed_local().shared())
-}
-
-/// The run sees a signal only while its thread is free, and that may be stuck, as on a pipe that nobody reads.
-fn end_at_the_latest_after_a_signal() -> anyhow::Result<()> {
-    /// Longer than undoing hooks and the last writes may take.
-    const GRACE: std::time::Duration = std::time::Duration::from_secs(35);
-    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-        let mut signals = signal(kind).context("handling signals")?;
-        tokio::spawn(async move {
-            signals.recv().await;
-            tokio::time::sleep(GRACE).await;
-            std::process::exit(report::INTERRUPTED.into())
-        });
-    }
-    Ok(())
 }
