@@ -11,6 +11,7 @@ mod history;
 mod isolation;
 mod left;
 mod modifiers;
+mod orphans;
 mod owners;
 mod plan;
 mod rejections;
@@ -31,6 +32,7 @@ use self::accounting::Books;
 use self::compare::State;
 use self::division::Division;
 pub use self::history::{Recovery, chosen_sets, holders, recoveries_into, release};
+use self::orphans::POD_VOLUME_RESTORE;
 use self::plan::CheckedSet;
 use self::volumes::VolumePlan;
 use super::gates::Finder;
@@ -216,8 +218,13 @@ impl Operation for Recover {
 
     /// Those in the application's namespace are not asked for here: it may not exist yet.
     async fn check_rights(&self) -> Result<()> {
-        let for_hooks = self.hooks().rights(&self.protection.recover_order);
-        self.velero.require_rights("recover", [k8s::rights_of("recover-cluster", None), for_hooks].concat()).await
+        let home = Some(self.velero.namespace.as_str());
+        let mut rights = ["records", "location", "recover"].map(|role| k8s::rights_of(role, home)).concat();
+        // The first release's role lacks these, and that is no reason to refuse a recovery.
+        rights.retain(|right| right.resource != POD_VOLUME_RESTORE.plural);
+        rights.extend(k8s::rights_of("recover-cluster", None));
+        rights.extend(self.hooks().rights(&self.protection.recover_order));
+        self.velero.cluster.require_rights(rights).await
     }
 
     async fn plan(&self) -> Result<Plan<Choices>> {

@@ -1,6 +1,7 @@
 //! `recover`, against real Velero and MinIO.
 
 mod copies;
+mod fillers;
 
 use serde_json::{Value, json};
 

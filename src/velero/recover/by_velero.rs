@@ -63,7 +63,7 @@ impl Recover {
         restore: &DynamicObject,
     ) -> Result<End> {
         let (name, types) = (restore.name_any(), &restore.data["spec"]["includedResources"]);
-        let end = self.velero.await_end(&RESTORE, &name).await?;
+        let end = self.await_restore(&name).await?;
         self.drop_modifiers(&name).await?;
         let mut volumes = Vec::new();
         if !journal.choices().volumes.unfilled.is_empty() {

@@ -16,9 +16,10 @@ use crate::engine::Journal;
 use crate::failure::{Class, Failure, Reason, Result, some_of};
 use crate::k8s::{self, Seen};
 use crate::spec::Filter;
-use crate::velero::api::{End, RESTORE, apply_filter};
+use crate::velero::api::{End, MAX_SETBACKS, RESTORE, apply_filter};
 use crate::velero::catalog::PODS;
 use crate::velero::recover::modifiers::Modifier;
+use crate::velero::recover::orphans::POD_IS_GONE;
 use crate::velero::recover::plan::{Group, PlannedStep};
 use crate::velero::recover::{Choices, Recover};
 use crate::velero::stored;
@@ -113,9 +114,9 @@ impl Recover {
             self.await_static_volumes(&pvcs).await?;
             self.start_fillers(&choices, &name, group, &pvcs).await?;
         }
-        let end = self.velero.await_end(&RESTORE, &name).await?;
+        let end = self.await_restore(&name).await?;
         self.drop_modifiers(&name).await?;
-        let verdict = self.check_filled(&choices, &name, end, &pvcs).await?;
+        let verdict = self.check_filled(&choices, index, &name, end, &pvcs).await?;
         if verdict.is_none() {
             self.await_helpers().await?;
             self.mark_filled(pvcs.iter()).await?;
@@ -180,6 +181,7 @@ impl Recover {
     async fn check_filled(
         &self,
         choices: &Choices,
+        index: usize,
         name: &str,
         end: End,
         pvcs: &BTreeSet<String>,
@@ -196,9 +198,12 @@ impl Recover {
             End::PartiallyFailed => {
                 let errors = stored::restore_errors(bucket, name).await?;
                 let is_early = errors.all_show(&["error looking up service account", "failed calling webhook"]);
+                // Whatever has deleted the filler may do so every time.
+                let is_setback = errors.all_show(&[POD_IS_GONE])
+                    && choices.restores.get(&index).is_none_or(|tries| *tries < MAX_SETBACKS);
                 (
                     format!("PartiallyFailed: {}", some_of(errors.lines().map(k8s::redact_blindly))),
-                    if is_early { Class::Temporary } else { Class::Failed },
+                    if is_early || is_setback { Class::Temporary } else { Class::Failed },
                 )
             }
             End::Lost(how) => (how, Class::Temporary),
