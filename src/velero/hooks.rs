@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::act::{REPLICAS_BEFORE, scale_up};
-pub use self::left_over::{forget, has_active_hooks, stuck};
+pub use self::left_over::{active_hooks, forget, has_active_hooks, left_over, stuck};
 use super::{Application, Velero};
 use crate::engine::{Journal, Step};
 use crate::failure::{Class, Reason, Result};

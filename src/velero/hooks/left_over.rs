@@ -11,9 +11,14 @@ fn state_in(record: &Record) -> HookState {
     serde_json::from_value(record.choices["hooks"].clone()).unwrap_or_default()
 }
 
+/// The names of those that have run, or begun to, and have not been undone.
+pub fn active_hooks(record: &Record) -> Vec<String> {
+    if record.phase == Phase::Succeeded { Vec::new() } else { state_in(record).in_force }
+}
+
 /// Such a record is all that remembers them, and must be kept.
 pub fn has_active_hooks(record: &Record) -> bool {
-    record.phase != Phase::Succeeded && !state_in(record).in_force.is_empty()
+    !active_hooks(record).is_empty()
 }
 
 async fn amend(velero: &Velero, request: &Request, change: impl Fn(&mut HookState)) -> Result<()> {
@@ -78,23 +83,30 @@ impl Hooks<'_> {
     }
 }
 
+/// The records of the target that have active hooks.
+pub async fn left_over(velero: &Velero, target: &str) -> Result<Vec<Record>> {
+    let records = k8s::records_of(&velero.cluster, &velero.namespace, target, None).await?;
+    Ok(records.into_iter().filter(has_active_hooks).collect())
+}
+
 /// The requests with a hook that is still active although a run has tried to undo it.
 pub async fn stuck(velero: &Velero, target: &str) -> Result<Vec<Request>> {
-    let records = k8s::records_of(&velero.cluster, &velero.namespace, target, None).await?;
-    Ok(records.into_iter().filter(is_stuck).map(|record| record.request).collect())
+    Ok(left_over(velero, target).await?.into_iter().filter(is_stuck).map(|record| record.request).collect())
 }
 
 fn is_stuck(record: &Record) -> bool {
     let state = state_in(record);
-    has_active_hooks(record) && state.in_force.iter().any(|name| state.cut_short.contains(name))
+    state.in_force.iter().any(|name| state.cut_short.contains(name))
 }
 
-/// Takes the user's word that those hooks are no longer active.
-pub async fn forget(velero: &Velero, target: &str) -> Result<()> {
-    let records = k8s::records_of(&velero.cluster, &velero.namespace, target, None).await?;
-    for record in records.iter().filter(|record| is_stuck(record)) {
-        let names = some_of(state_in(record).in_force);
-        velero.cluster.progress.note(format_args!("no run will undo these hooks of '{}': {names}", record.request.id));
+/// Takes the user's word that the hooks of these requests are no longer active.
+pub async fn forget(velero: &Velero, target: &str, requests: &[Request]) -> Result<()> {
+    for record in left_over(velero, target).await?.iter().filter(|record| requests.contains(&record.request)) {
+        let names = some_of(active_hooks(record));
+        velero.cluster.progress.note(format_args!(
+            "these hooks of '{}' are not undone, and no run will undo them: {names}",
+            record.request.id
+        ));
         amend(velero, &record.request, |state| state.in_force.clear()).await?;
     }
     Ok(())
