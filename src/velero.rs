@@ -22,6 +22,7 @@ mod volume_data;
 
 pub use self::capture::Capture;
 pub use self::delete::Delete;
+pub use self::hooks::active_hooks;
 pub use self::manifest::Manifest;
 pub use self::ramen::velero_namespace;
 pub use self::recover::Recover;

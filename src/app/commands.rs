@@ -111,7 +111,10 @@ async fn protect(session: &Session, command: Command, document: &Document, prote
     let (velero, application) = (session.velero().await?, application(session, document).await?);
     let home = velero.namespace.clone();
     if command == Command::Release {
-        let release = velero::Release::new(velero, &application);
+        // Only hooks need the Recipe, and a hold must be released without it too.
+        let compiled = documents::with_recipe(session, protection.clone(), &application.namespace).await;
+        let protection = compiled.map_err(|failure| session.progress.note(failure)).unwrap_or_default();
+        let release = velero::Release::new(velero, &application).with_hooks_of(protection);
         return session.run(&release, release.request(), &home, STEP_TIMEOUT).await;
     }
     let protection = documents::with_recipe(session, protection.clone(), &application.namespace).await?;

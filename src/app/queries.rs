@@ -1,5 +1,7 @@
 //! The commands that only look: `status` and `validate`.
 
+use std::iter::repeat;
+
 use itertools::Itertools;
 use serde_json::json;
 
@@ -7,8 +9,8 @@ use super::commands::{self, Answer};
 use super::session::Session;
 use crate::engine::{Ending, Outcome, Record, Summary};
 use crate::failure::{Reason, Result};
-use crate::k8s;
 use crate::spec::{Body, Document, EtcdAction, Protection, work_in};
+use crate::{k8s, velero};
 
 fn answer(summary: Summary, table: Vec<Vec<String>>) -> Answer {
     (Ending::new(Outcome::Succeeded, summary, Vec::new()), table)
@@ -63,6 +65,7 @@ pub async fn status(session: &Session, document: Option<&Document>) -> Result<An
     let (cluster, id) = (session.cluster().await?, session.request_id.take());
     let records =
         session.patiently("reading records", async || k8s::records_of(cluster, &home, &target, None).await).await?;
+    let hooks = active_hooks(&records);
     let mut records = records.into_iter().filter(|record| id.as_ref().is_none_or(|id| record.request.id == *id));
     let Some(record) = records.next_back() else {
         let of = id.map(|id| format!(" '{id}'")).unwrap_or_default();
@@ -72,10 +75,16 @@ pub async fn status(session: &Session, document: Option<&Document>) -> Result<An
     };
     session.request_id.replace(Some(record.request.id.clone()));
     session.progress.recall_notes(&record.notes);
-    Ok((describe(record), Vec::new()))
+    Ok((describe(record, &hooks), Vec::new()))
 }
 
-fn describe(record: Record) -> Ending {
+/// Each with its request's id. A later request's record would hide those that an earlier one has left.
+fn active_hooks(records: &[Record]) -> Vec<(String, String)> {
+    let with_id = |record: &Record| velero::active_hooks(record).into_iter().zip(repeat(record.request.id.clone()));
+    records.iter().flat_map(with_id).collect()
+}
+
+fn describe(record: Record, hooks: &[(String, String)]) -> Ending {
     let step = record.current_step().map(|step| step.id.clone());
     let at = step
         .iter()
@@ -88,6 +97,11 @@ fn describe(record: Record) -> Ending {
     lines.extend(record.activity.clone());
     lines.extend(record.problem.iter().map(|problem| format!("{}: {}", problem.reason, problem.message)));
     lines.extend(record.problem.iter().filter_map(|problem| Some(format!("next: {}", problem.hint.as_ref()?))));
+    if !hooks.is_empty() {
+        let names = hooks.iter().map(|(hook, id)| format!("{hook} (of '{id}')")).join(", ");
+        lines.push(format!("active hooks: {names}. If no run is at work, `stepback release` undoes them."));
+    }
+    let hooks = hooks.iter().map(|(hook, id)| json!({"hook": hook, "requestId": id})).collect_vec();
     let request = json!({
         "operation": record.request.operation,
         "phase": record.phase,
@@ -98,5 +112,5 @@ fn describe(record: Record) -> Ending {
         "updated": record.updated,
     });
     let summary = Summary { message: lines.join("\n"), facts: record.summary.facts }.fact("request", request);
-    Ending::new(Outcome::Succeeded, summary, record.steps)
+    Ending::new(Outcome::Succeeded, summary.fact("activeHooks", hooks), record.steps)
 }
