@@ -76,6 +76,7 @@ metadata:
 rules:
   - {apiGroups: [velero.io], resources: [backups, podvolumebackups], verbs: [get, create]}
   - {apiGroups: [velero.io], resources: [restores, serverstatusrequests], verbs: [get, list, watch, create]}
+  - {apiGroups: [velero.io], resources: [podvolumerestores], verbs: [list, patch]}
 ---
 # In the application's namespace.
 apiVersion: rbac.authorization.k8s.io/v1
