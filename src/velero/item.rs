@@ -21,11 +21,14 @@ pub const LIFTS_FILTERS: &str = "restore.velero.io/must-include-additional-items
 /// On a PVC whose data a recovery has filled in, or the user has vouched for: its own UID, so that no copy inherits it.
 pub const HOLDS_DATA: &str = "stepback.dev/holds-data";
 
+/// On a PVC that a pod has used before a recovery had put its files in. It too holds the PVC's own UID.
+pub const USED_TOO_EARLY: &str = "stepback.dev/used-too-early";
+
 /// Velero has a PVC select by this label the volume that its data mover is going to fill.
 pub const AWAITS_MOVED_DATA: &str = "velero.io/dynamic-pv-restore";
 
 /// The starts of the labels and annotations that the cluster or a restore sets, and that say nothing of the content.
-const INCIDENTAL: [&str; 16] = [
+const INCIDENTAL: [&str; 17] = [
     "backup.velero.io/must-include-additional-items",
     "batch.kubernetes.io/controller-uid",
     "controller-uid",
@@ -42,6 +45,7 @@ const INCIDENTAL: [&str; 16] = [
     HOLDS_DATA,
     LIFTS_FILTERS,
     REPLICAS_BEFORE,
+    USED_TOO_EARLY,
 ];
 
 pub struct Item {

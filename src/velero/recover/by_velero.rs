@@ -63,19 +63,22 @@ impl Recover {
         restore: &DynamicObject,
     ) -> Result<End> {
         let (name, types) = (restore.name_any(), &restore.data["spec"]["includedResources"]);
-        let end = self.await_restore(&name).await?;
+        let pvcs = journal.choices().volumes.to_get_files(step, types);
+        let end = self.await_filling(&name, &pvcs).await?;
         self.drop_modifiers(&name).await?;
+        let spoiled = self.spoiled(&name, &pvcs).await?;
         let mut volumes = Vec::new();
         if !journal.choices().volumes.unfilled.is_empty() {
             volumes = stored::restored_volumes(&self.checked(&journal.choices()).await?.location.bucket, &name).await?;
         }
         let count = |choices: &mut Choices| {
             *choices.restores.entry(index).or_default() += 1;
-            if let (End::Completed, Value::Array(types)) = (&end, types) {
+            if let (End::Completed, Value::Array(types), None) = (&end, types, &spoiled) {
                 choices.volumes.count_as_filled(step, types, &volumes);
             }
         };
-        journal.choose(count).await.map(|()| end)
+        journal.choose(count).await?;
+        spoiled.map_or(Ok(end), Err)
     }
 
     pub(super) async fn restore_by_velero(

@@ -2,6 +2,7 @@
 
 mod ahead;
 mod filler;
+mod intruders;
 mod planning;
 mod standing;
 
@@ -67,6 +68,14 @@ impl VolumePlan {
         for claim in claims.filter(|claim| !step.group.data.is_passed_over(claim, volumes)) {
             self.unfilled.remove(claim);
         }
+    }
+
+    /// The PVCs that a Restore of these types is to put files into.
+    pub fn to_get_files(&self, step: &PlannedStep, types: &Value) -> BTreeSet<String> {
+        let has_pods = types.as_array().is_some_and(|types| types.iter().any(|of| of == PODS));
+        let pods = step.objects.iter().filter(|item| has_pods && item.id.type_name == PODS);
+        let pvcs = pods.flat_map(|pod| step.group.claims_filled_by(pod));
+        pvcs.filter(|pvc| self.unfilled.contains(*pvc)).map(str::to_owned).collect()
     }
 
     /// The states of a step's objects, with those as missing that have been created ahead of it.

@@ -1,5 +1,6 @@
-//! A filler pod that goes before it has got its files.
+//! What else may happen in a namespace while a filler pod gets its files.
 
+use crate::lab::run::Run;
 use crate::lab::shop::vrg;
 use crate::lab::{Lab, eventually, name};
 
@@ -24,20 +25,44 @@ spec:
           volumeMounts: [{name: data, mountPath: /data}]
 ";
 
-#[tokio::test]
-async fn a_filler_that_is_deleted_holds_up_no_restore_and_is_made_again() {
-    let lab = Lab::new("lost-filler").await;
-    let is_ready = |deployment: &serde_json::Value| deployment["status"]["readyReplicas"] == 1;
+fn is_ready(deployment: &serde_json::Value) -> bool {
+    deployment["status"]["readyReplicas"] == 1
+}
+
+async fn captured_and_lost(name: &str) -> (Lab, Run) {
+    let lab = Lab::new(name).await;
     lab.apply(READER).await;
     lab.until("deployments", "db", is_ready).await;
     let recover = lab.run("recover", &vrg("keep: 1"));
     recover.to("capture").cli().await.succeeded();
     lab.remove("deployments", "db").await;
     lab.remove("persistentvolumeclaims", "data").await;
+    (lab, recover)
+}
 
+async fn filler(lab: &Lab) -> String {
+    name(&eventually("the filler", async || lab.select("pods", "stepback.dev/filler").await.pop()).await).to_owned()
+}
+
+#[tokio::test]
+async fn a_pvc_that_a_workload_starts_on_while_it_is_filled_is_never_taken_for_restored() {
+    let (lab, recover) = captured_and_lost("intruder").await;
+    let process = recover.clone().id("one").spawn();
+    filler(&lab).await;
+    lab.apply(READER.split_once("---").unwrap().1).await;
+    process.finish().await.failed("VolumeDataMissing").says("has started on the PVC data").says("delete pvc data");
+
+    lab.remove("deployments", "db").await;
+    recover.clone().id("one").cli().await.failed("VolumeDataMissing").says("were in use before");
+    recover.id("two").cli().await.refused("VolumeDataMissing").says("delete pvc data");
+    lab.finish().await;
+}
+
+#[tokio::test]
+async fn a_filler_that_is_deleted_holds_up_no_restore_and_is_made_again() {
+    let (lab, recover) = captured_and_lost("lost-filler").await;
     let process = recover.spawn();
-    let filler = eventually("the filler", async || lab.select("pods", "stepback.dev/filler").await.pop()).await;
-    lab.delete("pods", name(&filler)).await;
+    lab.delete("pods", &filler(&lab).await).await;
     process.finish().await.succeeded().says("ended the PodVolumeRestore");
 
     lab.until("deployments", "db", is_ready).await;

@@ -28,7 +28,7 @@ use crate::velero::volume_data::selectors_for;
 /// The label of a filler.
 const FILLER: &str = "stepback.dev/filler";
 /// The init container that Velero adds, first of all, to a pod whose volumes it is to fill.
-const HELPER: &str = "restore-wait";
+pub const HELPER: &str = "restore-wait";
 
 pub fn is_one(pod: &Pod) -> bool {
     pod.labels().contains_key(FILLER)
@@ -91,7 +91,7 @@ fn rules(name: &str, stored: &Value, to_fill: &[&str], owner: &Value) -> Vec<Mod
 }
 
 impl Recover {
-    fn pods(&self) -> Api<Pod> {
+    pub(super) fn pods(&self) -> Api<Pod> {
         self.velero.cluster.api(&self.destination.namespace)
     }
 
@@ -112,11 +112,13 @@ impl Recover {
                 return Ok(());
             }
             self.await_static_volumes(&pvcs).await?;
+            self.spoiled(&name, &pvcs).await?.map_or(Ok(()), Err)?;
             self.start_fillers(&choices, &name, group, &pvcs).await?;
         }
-        let end = self.await_restore(&name).await?;
+        let end = self.await_filling(&name, &pvcs).await?;
         self.drop_modifiers(&name).await?;
-        let verdict = self.check_filled(&choices, index, &name, end, &pvcs).await?;
+        let unfilled = self.check_filled(&choices, index, &name, end, &pvcs).await?;
+        let verdict = self.spoiled(&name, &pvcs).await?.or(unfilled);
         if verdict.is_none() {
             self.await_helpers().await?;
             self.mark_filled(pvcs.iter()).await?;
@@ -134,8 +136,10 @@ impl Recover {
     async fn await_static_volumes(&self, pvcs: &BTreeSet<String>) -> Result<()> {
         for name in pvcs {
             k8s::until(&self.velero.cluster.progress, &self.pvcs(), name, |pvc| {
-                let pvc =
-                    pvc.ok_or_else(|| Reason::TargetChanged.failed(format!("the PVC {name} has been deleted")))?;
+                let pvc = pvc.ok_or_else(|| {
+                    let deleted = Reason::TargetChanged.failed(format!("the PVC {name} has been deleted"));
+                    deleted.hint("Recover under a new request id.").for_good()
+                })?;
                 let class = pvc.spec.as_ref().and_then(|spec| spec.storage_class_name.as_deref()).unwrap_or_default();
                 Ok(match k8s::is_bound(pvc) || !class.is_empty() {
                     true => Seen::Ready(()),

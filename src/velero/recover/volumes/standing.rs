@@ -3,6 +3,7 @@
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
 use kube::ResourceExt;
 
+use super::intruders::is_spoiled;
 use crate::k8s;
 use crate::velero::item::HOLDS_DATA;
 
@@ -41,6 +42,8 @@ pub fn standing(live: &PersistentVolumeClaim, evidence: &Evidence) -> Standing {
     if uid == evidence.captured_uid || evidence.has_captured_volume || live.annotations().get(HOLDS_DATA) == Some(&uid)
     {
         Standing::Kept
+    } else if is_spoiled(live) {
+        Standing::Foreign
     } else if evidence.is_held && restored_from.is_some() {
         Standing::Unfilled
     } else if is_from_the_set && !evidence.is_unfilled && (k8s::is_bound(live) || has_source) {
@@ -58,6 +61,7 @@ mod tests {
 
     use super::Standing::*;
     use super::*;
+    use crate::velero::item::USED_TOO_EARLY;
 
     #[test]
     fn a_live_pvc_is_kept_only_on_evidence_that_it_has_the_data() {
@@ -65,6 +69,8 @@ mod tests {
             |metadata: Value| json!({"metadata": metadata, "spec": {"volumeName": "pv"}, "status": {"phase": "Bound"}});
         let restored = |backup: &str| bound(json!({"uid": "new", "labels": {"velero.io/backup-name": backup}}));
         let marked = |uid: &str| bound(json!({"uid": "new", "annotations": {HOLDS_DATA: uid}}));
+        let mut spoiled = restored("with-data");
+        spoiled["metadata"]["annotations"] = json!({USED_TOO_EARLY: "new"});
         let pending = |spec: Value| json!({"metadata": {"uid": "new"}, "spec": spec});
         let usual = || Evidence { captured_uid: "old", backups: vec!["with-data"], ..Evidence::default() };
         let rows = [
@@ -78,6 +84,7 @@ mod tests {
             (restored("without-data"), usual(), Foreign),
             (restored("with-data"), Evidence { is_unfilled: true, ..usual() }, Foreign),
             (restored("with-data"), Evidence { is_unfilled: true, is_held: true, ..usual() }, Unfilled),
+            (spoiled, Evidence { is_unfilled: true, is_held: true, ..usual() }, Foreign),
             (pending(json!({})), usual(), Blank),
             (pending(json!({"volumeName": "pv"})), usual(), Foreign),
             (pending(json!({"dataSource": {"kind": "VolumeSnapshot", "name": "theirs"}})), usual(), Foreign),
