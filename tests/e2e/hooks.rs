@@ -99,6 +99,42 @@ async fn a_hook_is_taken_back_on_failure_on_sigterm_and_after_sigkill() {
 }
 
 #[tokio::test]
+async fn a_hangup_undoes_hooks_and_those_that_a_kill_leaves_are_shown_harmless_to_other_sets_and_released() {
+    let (lab, proxy) = (with_database("left-over").await, Proxy::to_api().await);
+    let capture = lab.run("capture", &vrg(FROZEN)).id("one");
+    let stopped_by = async |signal| {
+        proxy.once(Fault::Hold, |call| call.is("POST", "/backups"));
+        let process = capture.clone().through(&proxy).spawn();
+        proxy.await_held().await;
+        process.signal(signal).await;
+        process
+    };
+    stopped_by("HUP").await.finish().await.interrupted("Terminated").says("SIGHUP");
+    stopped_by("QUIT").await.finish().await.interrupted("Terminated").says("SIGQUIT");
+    assert_state(&lab, "flush freeze thaw freeze thaw", 2).await;
+    let _killed = stopped_by("KILL").await;
+    let status = capture.to("status").cli().await.succeeded();
+    let active = json!([{"hook": "freeze", "requestId": "one"}, {"hook": "stop", "requestId": "one"}]);
+    assert_eq!(status.json["activeHooks"], active);
+
+    let other = "{kind: VolumeReplicationGroup, metadata: {name: other, namespace: NAMESPACE},
+        spec: {kubeObjectProtection: {captureOrder: [{name: all, includedResources: [deployments]}]}}}";
+    let copy = lab.at(&format!("{}-drill", lab.namespace));
+    lab.run("capture", other).cli().await.succeeded();
+    lab.run("recover", other).option("into-namespace", &copy.namespace).cli().await.succeeded();
+    assert_eq!(copy.get("deployments", "web").await["spec"]["replicas"], 2);
+    assert_state(&lab, "flush freeze thaw freeze thaw freeze", 0).await;
+
+    lab.run("release", &vrg("keep: 1")).cli().await.failed("HookFailed").says("not undone: freeze, stop");
+    let release = lab.run("release", &vrg(FROZEN));
+    release.cli().await.succeeded().says("'freeze' in force, which is now taken back");
+    assert_state(&lab, "flush freeze thaw freeze thaw freeze thaw", 2).await;
+    assert_eq!(capture.to("status").cli().await.succeeded().json["activeHooks"], json!([]));
+    release.cli().await.already_done();
+    lab.finish().await;
+}
+
+#[tokio::test]
 async fn an_undo_that_fails_fails_each_run_until_it_succeeds_or_is_released() {
     let lab = with_database("stuck").await;
     let shell = |line: &str| format!("[/bin/sh, -c, '{line} >/proc/1/fd/1']");
