@@ -90,6 +90,8 @@ pub async fn eventually<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>
 pub fn controller(lab: &Lab, pass: impl AsyncFn(&Lab) + Send + 'static) -> tokio::sync::oneshot::Sender<()> {
     let (lab, (running, stopped)) = (lab.clone(), tokio::sync::oneshot::channel::<()>());
     let passes = async move || {
+        // A connection dies with the runtime that opened it, so none of this thread's may get into the test's pools.
+        let lab = Lab { client: Client::try_from(config().await).unwrap(), s3: s3_client(S3), ..lab };
         loop {
             pass(&lab).await;
             tokio::time::sleep(Duration::from_millis(300)).await;

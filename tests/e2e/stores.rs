@@ -60,7 +60,11 @@ async fn everything_works_on_seaweedfs_under_an_odd_prefix() {
         .await;
 
     let there = Lab { s3: s3_client(&store.url), ..etcd.lab.clone() };
-    assert_eq!(there.keys("etcd", ODD_PREFIX).await.len(), 3, "a snapshot, its file and the restore's note");
+    assert_eq!(
+        there.keys("etcd", ODD_PREFIX).await.len(),
+        5,
+        "a snapshot and the saved data, a file for each, and the restore's note"
+    );
     assert_paging_and_pinning(&there, &store.url).await;
     etcd.lab.finish().await;
 }
@@ -81,7 +85,7 @@ async fn assert_paging_and_pinning(lab: &Lab, endpoint: &str) {
         lab.run("list", "").on_bucket(endpoint, &format!("s3://etcd/{}-paged", lab.namespace)).cli().await.succeeded();
     assert_eq!(
         (list.json["snapshots"].as_array().unwrap().len(), &list.json["snapshots"][0]["name"]),
-        (1010, &json!("1009.db"))
+        (1010, &json!(format!("{}/1009.db", lab.namespace)))
     );
 
     let proxy = Proxy::to(endpoint).await;
