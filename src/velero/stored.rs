@@ -151,7 +151,8 @@ pub async fn metadata(bucket: &Bucket, backup: &str) -> Result<Option<DynamicObj
 /// Whether the bucket has the repository in which Velero keeps the files of a namespace's volumes.
 pub async fn has_file_repository(bucket: &Bucket, namespace: &str) -> Result<bool> {
     let [kopia, restic] = [format!("kopia/{namespace}/kopia.repository"), format!("restic/{namespace}/config")];
-    Ok(bucket.head(&kopia).await?.is_some() || bucket.head(&restic).await?.is_some())
+    // They are listed, because a read would send the location's customer key, which Velero does not use for them.
+    Ok(!bucket.list(&kopia).await?.is_empty() || !bucket.list(&restic).await?.is_empty())
 }
 
 pub async fn backup_errors(bucket: &Bucket, name: &str) -> Result<Errors> {
